@@ -1,0 +1,76 @@
+"""Edit PyTorch weights: a write takes effect exactly once, or raises and changes nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from retouch.base.errors import RetouchError
+
+if TYPE_CHECKING:
+    from retouch import adapt
+    from retouch.features.compare import compare
+    from retouch.features.diff import diff
+    from retouch.features.freeze import freeze
+    from retouch.features.init import init
+    from retouch.features.loading.api import fit, load
+    from retouch.features.resize.api import resize
+    from retouch.features.save import save
+    from retouch.features.snapshot import snapshot
+    from retouch.features.sweep import sweep
+    from retouch.features.trial import trial
+    from retouch.views.formula import Formula, map, normal, uniform, where
+    from retouch.views.weights import Weights, weights
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import retouch` and the command line start without torch.
+_HOMES = {
+    "views.formula": "Formula map normal uniform where",
+    "views.weights": "Weights weights",
+    "features.compare": "compare",
+    "features.diff": "diff",
+    "features.freeze": "freeze",
+    "features.init": "init",
+    "features.loading.api": "fit load",
+    "features.resize.api": "resize",
+    "features.save": "save",
+    "features.snapshot": "snapshot",
+    "features.sweep": "sweep",
+    "features.trial": "trial",
+}
+
+__all__ = [
+    "Formula",
+    "RetouchError",
+    "Weights",
+    "adapt",
+    "compare",
+    "diff",
+    "fit",
+    "freeze",
+    "init",
+    "load",
+    "map",
+    "normal",
+    "resize",
+    "save",
+    "snapshot",
+    "sweep",
+    "trial",
+    "uniform",
+    "weights",
+    "where",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "adapt":
+        return import_module("retouch.adapt")
+    for home, names in _HOMES.items():
+        if name in names.split():
+            value = globals()[name] = getattr(import_module(f"retouch.{home}"), name)
+            return value
+    raise AttributeError(f"module 'retouch' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, names, tables and torch's private names."""

@@ -1,0 +1,102 @@
+"""Every private torch name that retouch needs. `tests/test_private.py` pins each one."""
+
+import io
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations, parametrize
+
+parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+forward_pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+non_persistent_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+load_pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_pre_hooks")
+load_post_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter(
+    "_load_state_dict_post_hooks"
+)
+save_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_state_dict_hooks")
+load_method_of: Callable[[Any], Callable[..., None]] = attrgetter("_load_from_state_dict")
+save_method_of: Callable[[Any], Callable[..., None]] = attrgetter("_save_to_state_dict")
+format_version_of: Callable[[nn.Module], int] = attrgetter("_version")
+pruned_name_of: Callable[[Any], str] = attrgetter("_tensor_name")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+
+# The keys of a module's `__dict__`, for pickled modules whose class is not at hand.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+NON_PERSISTENT, LOAD_PRE_HOOKS = "_non_persistent_buffers_set", "_load_state_dict_pre_hooks"
+EXTRA_STATE = "_extra_state"
+PACKED = "_packed_params"
+# Children through which wrappers hold the module they wrap.
+WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+SPECTRAL_VECTORS = ("_u", "_v")
+
+SpectralNorm = parametrizations._SpectralNorm
+WeightNorm = parametrizations._WeightNorm
+IncompatibleKeys = nn.modules.module._IncompatibleKeys
+NormBase = nn.modules.batchnorm._NormBase
+ConvBase = nn.modules.conv._ConvNd
+weight_norm: Callable[[Tensor, Tensor, int], Tensor] = torch._weight_norm
+foreach_copy: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
+flatten: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
+unflatten: Callable[[Tensor, Sequence[Tensor]], list[Tensor]] = (
+    torch._utils._unflatten_dense_tensors
+)
+without_subclass_dispatch: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, run in C++, that tensors have these dtypes, devices, shapes and strides."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    made = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return made.check  # type: ignore[no-any-return]
+
+
+def forget_cached_parametrization(module: nn.Module, attribute: str) -> None:
+    """Drop the value that `parametrize.cached()` holds."""
+    parametrize._cache.pop((id(module), attribute), None)
+
+
+def freezing_was_used() -> bool:
+    """Whether Inductor may have baked some parameter into compiled code."""
+    return "torch._inductor.freezing" in sys.modules
+
+
+def is_frozen(tensor: Tensor) -> bool:
+    """Whether Inductor baked this parameter into compiled code."""
+    return bool(getattr(tensor, "_is_frozen_param", False))
+
+
+def inner_tensors(tensor: Tensor) -> list[str] | None:
+    """The attributes that hold a wrapper subclass's data, or None for an ordinary tensor."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return list(tensor.__tensor_flatten__()[0])
+    return None if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ else []
+
+
+def packed_tensors(module: Any) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias of a `torch.ao` quantized layer."""
+    found = module._weight_bias() if hasattr(module, "_weight_bias") else None
+    return found if isinstance(found, tuple) and isinstance(found[0], Tensor) else None
+
+
+def hook_function(hook: Any) -> tuple[Callable[..., Any], bool]:
+    """The function behind a load hook, and whether it takes the module first."""
+    if isinstance(hook, nn.modules.module._WrappedHook):
+        return hook.hook, hook.with_module
+    return hook, False
+
+
+def default_globals() -> set[str]:
+    """The names that `weights_only=True` allows by itself."""
+    return set(torch._weights_only_unpickler._get_allowed_globals())
+
+
+def global_name(module: str, name: str) -> str:
+    """A pickle's global as `weights_only=True` spells it, with Python 2 names translated."""
+    lines = io.BytesIO(f"{module}\n{name}\n".encode())
+    return ".".join(torch._weights_only_unpickler._read_global_instruction(lines.readline))
