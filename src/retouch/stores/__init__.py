@@ -1,0 +1,1 @@
+"""Stores list, read and write tensors of their own kind: modules, mappings and files."""

@@ -1,0 +1,1 @@
+"""Checkpoint files as stores. Reading safetensors headers needs no torch."""

@@ -1,0 +1,176 @@
+"""A checkpoint on disk, whatever its format, as read-only stores."""
+
+import os
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from retouch.base.errors import RetouchError, RetouchKeyError, RetouchOSError, RetouchValueError
+from retouch.base.names import brief, quote
+from retouch.stores.files import safetensors
+from retouch.stores.files.extent import OpenFile
+from retouch.stores.files.formats import format_of
+from retouch.stores.files.locations import locate, read_index
+from retouch.stores.slot import Slot, counts_as_buffer
+from retouch.stores.store import Listing, Store
+from retouch.stores.values import Value
+
+READ_ONLY = (
+    "a checkpoint is read-only; edit rt.weights(path, draft=True) or rt.snapshot(path), "
+    "then write it with rt.save"
+)
+
+
+class FileSlot(Slot):
+    """A tensor of a checkpoint."""
+
+    def __init__(self, name: str, value: Value, reason: str | None) -> None:
+        super().__init__(name, value, counts_as_buffer(name, value.dtype_name))
+        self.reason = reason
+
+    def refusal(self) -> str | None:
+        """Only a draft takes writes."""
+        return self.reason
+
+
+@dataclass
+class Checkpoint:
+    """The state dicts in a checkpoint, by key. Entries are values, or a module's extra state."""
+
+    path: Path
+    folder: Path | None = None  # where its config and tokenizer lie
+    states: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    direct: list[str] = field(default_factory=lambda: [""])  # keys that directly hold weights
+    metadata: dict[str, str] = field(default_factory=dict)
+    files: list[OpenFile] = field(default_factory=list)
+
+    def store(self, key: str | None = None, draft: bool = False) -> "FileStore":
+        """The state dict under `key`, which may be left out if there is only one."""
+        if key is None and len(self.direct) > 1:
+            raise several(self.path, self.direct)
+        key = next(iter(self.direct), "") if key is None else key
+        return FileStore(self, key, state_at(self.states, key, self.path), draft)
+
+
+def several(where: object, keys: Iterable[str]) -> RetouchValueError:
+    """The error for a source that holds more than one state dict."""
+    options = " or ".join(f"key={quote(key)}" for key in list(keys)[:12])
+    return RetouchValueError(f"{where} holds several sets of weights. Pick one with {options}.")
+
+
+def state_at(states: Mapping[str, Mapping[str, Any]], key: str, where: object) -> Mapping[str, Any]:
+    """One of a source's state dicts."""
+    if not states:
+        raise RetouchValueError(f"{where} holds no tensors.")
+    if key not in states:
+        keys = brief(map(quote, states), 12)
+        raise RetouchKeyError(
+            f"{where} has no tensors under the key {quote(key)}. Its keys: {keys}."
+        )
+    return states[key]
+
+
+class FileStore(Store):
+    """One state dict of a checkpoint, as the files were when they were opened."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, key: str, state: Mapping[str, Any], draft: bool
+    ) -> None:
+        reason = None if draft else READ_ONLY
+        super().__init__(FileSlot(k, v, reason) for k, v in state.items() if isinstance(v, Value))
+        self.checkpoint, self.key, self.deferred = checkpoint, key, draft
+        self._extra = {k: v for k, v in state.items() if not isinstance(v, Value)}
+
+    @property
+    def origin(self) -> Hashable:
+        """The files and the key; a draft is one of a kind."""
+        files = tuple(file.identity for file in self.checkpoint.files)
+        return id(self) if self.deferred else (files, self.key)
+
+    def listing(self) -> Listing:
+        """The slots, unless a file was rewritten under them."""
+        for file in self.checkpoint.files:
+            file.check_unchanged()
+        return self._listing
+
+    def extra_state(self) -> dict[str, Any]:
+        """Modules' extra state that the file holds."""
+        return self._extra
+
+
+def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """Read the names, shapes and dtypes in a file, a folder or an `hf://` address."""
+    try:
+        path, folder = locate(source)
+        checkpoint = _read(OpenFile(path), may_index=True)
+    except RetouchError:
+        raise
+    except OSError as error:
+        raise RetouchOSError(
+            f"cannot read {error.filename or source}: {error.strerror}."
+        ) from error
+    checkpoint.folder = folder
+    if set(checkpoint.states) == {""} and checkpoint.metadata:
+        state = dict(checkpoint.states[""])
+        ties = safetensors.take_ties(checkpoint.metadata, state, path)
+        checkpoint.states = {"": state | {name: state[twin] for name, twin in ties.items()}}
+    return checkpoint
+
+
+def _read(file: OpenFile, may_index: bool) -> Checkpoint:
+    kind = format_of(file)
+    if kind == "safetensors":
+        tensors, metadata = safetensors.read(file)
+        return Checkpoint(file.path, None, {"": tensors}, metadata=metadata, files=[file])
+    if kind != "index":
+        return _read_pickle(file, kind == "zip")
+    if not may_index:
+        raise RetouchValueError(f"the shard {file.path} is JSON, not weights. Download it again.")
+    return _read_shards(file)
+
+
+def _read_shards(index: OpenFile) -> Checkpoint:
+    places = read_index(index)
+    shards = {path: _read(OpenFile(path), False) for path in sorted(set(places.values()))}
+    states = {path: state_at(shard.states, "", path) for path, shard in shards.items()}
+    state = {name: value for part in states.values() for name, value in part.items()}
+    for name, path in places.items():
+        if name not in states[path]:
+            raise RetouchValueError(
+                f"{index.path} lists {quote(name)} in {path.name}, which lacks it. The index and "
+                "the shards come from different checkpoints; get them all again."
+            )
+        state[name] = states[path][name]
+    return Checkpoint(
+        index.path,
+        states={"": state},
+        metadata={k: v for shard in reversed(shards.values()) for k, v in shard.metadata.items()},
+        files=[file for shard in shards.values() for file in shard.files],
+    )
+
+
+def _read_pickle(file: OpenFile, zipped: bool) -> Checkpoint:
+    import numpy as np
+    from torch import Tensor
+
+    from retouch.base import private
+    from retouch.stores.files import pickles
+    from retouch.stores.mapping import loose_slot
+    from retouch.stores.nesting import state_dicts
+
+    tree, locate_bytes = pickles.read(file, zipped)
+    states, direct = state_dicts(tree)
+    values: dict[int, Value] = {}
+
+    def value_of(name: str, item: Any) -> Any:
+        if not isinstance(item, Tensor | np.ndarray) or name.endswith(private.EXTRA_STATE):
+            return item
+        if id(item) not in values:
+            slot = loose_slot(name, item)
+            extent = slot.memory and slot.memory.direct and locate_bytes(slot.memory.tensor)
+            values[id(item)] = extent or slot.value
+        return values[id(item)]
+
+    found = {key: {k: value_of(k, v) for k, v in state.items()} for key, state in states.items()}
+    return Checkpoint(file.path, None, found, direct, files=[file])

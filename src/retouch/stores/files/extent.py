@@ -1,0 +1,128 @@
+"""A tensor as a run of bytes in a file.
+
+Reads go through `pread`, not a mapping: they add nothing to resident memory, and a file that
+shrinks gives an error instead of SIGBUS.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import threading
+import weakref
+from collections.abc import Hashable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from retouch.base.errors import RetouchOSError, RetouchValueError
+from retouch.stores.values import Flat, Shape
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+# One array type serves every length; slices of it never reach past the bytes asked for.
+_Bytes = ctypes.c_char * (1 << 46)
+
+
+def at_address(address: int, nbytes: int) -> memoryview:
+    """Live memory as a buffer."""
+    return memoryview(_Bytes.from_address(address)).cast("B")[:nbytes]
+
+
+class OpenFile:
+    """Stays open, so a file that is replaced or deleted still reads as it did."""
+
+    def __init__(self, path: Path, flags: int = os.O_RDONLY) -> None:
+        self.path = path
+        self.fd = os.open(path, flags, 0o666)
+        self.close = weakref.finalize(self, os.close, self.fd)
+        status = os.fstat(self.fd)
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+        self.identity = status.st_dev, status.st_ino
+        # Writers queue here asleep; in the kernel they would spin on the inode's lock.
+        self._writing = threading.Lock()
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that was rewritten in place since it was opened."""
+        status = os.fstat(self.fd)
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise RetouchValueError(f"{self.path} changed after it was opened; open it again.")
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """A few bytes; fewer at the end of the file."""
+        return os.pread(self.fd, nbytes, offset)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill a buffer."""
+        while buffer:
+            done = os.preadv(self.fd, [buffer], offset)
+            if not done:
+                raise RetouchOSError(f"{self.path} was cut short while it was being read.")
+            buffer, offset = buffer[done:], offset + done
+
+    def write(self, buffer: memoryview, offset: int) -> None:
+        """Write all of a buffer."""
+        with self._writing:
+            while buffer:
+                done = os.pwrite(self.fd, buffer, offset)
+                buffer, offset = buffer[done:], offset + done
+
+    def copy_from(self, source: OpenFile, start: int, offset: int, nbytes: int) -> None:
+        """Copy bytes from another file, inside the kernel where the file systems allow it."""
+        try:
+            with self._writing:
+                while done := nbytes and os.copy_file_range(
+                    source.fd, self.fd, nbytes, start, offset
+                ):
+                    start, offset, nbytes = start + done, offset + done, nbytes - done
+        except (AttributeError, OSError):
+            pass  # a real failure, such as a full disk, comes back from the write below
+        buffer = memoryview(bytearray(nbytes))
+        source.read_into(buffer, start)
+        self.write(buffer, offset)
+
+
+class Extent(Flat):
+    """A contiguous little-endian tensor in a file."""
+
+    def __init__(self, file: OpenFile, offset: int, shape: Shape, dtype: str, size: int) -> None:
+        self.file, self.offset, self.shape = file, offset, shape
+        self._dtype_name, self.itemsize = dtype, size
+
+    @cached_property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        """The torch dtype."""
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self._dtype_name)
+        return dtype
+
+    @property
+    def dtype_name(self) -> str:
+        """The dtype as text."""
+        return self._dtype_name
+
+    @property
+    def nbytes(self) -> int:
+        """The size in the file."""
+        return math.prod(self.shape) * self.itemsize
+
+    @property
+    def identity(self) -> Hashable:
+        """The place in the file."""
+        if 0 in self.shape:
+            return id(self)
+        return self.file.identity, self.offset, self.shape, self._dtype_name
+
+    def run(self, start: int, stop: int) -> Tensor:
+        """Read elements into new memory."""
+        import torch
+
+        with torch.inference_mode(False):
+            out = torch.empty(stop - start, dtype=self.dtype, device="cpu")
+        buffer = at_address(out.data_ptr(), out.nbytes)
+        self.file.read_into(buffer, self.offset + start * self.itemsize)
+        return out

@@ -1,0 +1,130 @@
+"""From what a user typed to the file that holds, or indexes, the weights."""
+
+import json
+import os
+import re
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from retouch.base.errors import (
+    RetouchFileNotFoundError,
+    RetouchImportError,
+    RetouchValueError,
+)
+from retouch.base.names import brief, nearest, quote
+from retouch.stores.files.extent import OpenFile
+from retouch.stores.files.safetensors import MAX_HEADER
+
+# In the order that transformers looks for them.
+USUAL = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
+_SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm"]
+
+
+def locate(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
+    """The file to open, and the model's folder if the user named one or its index."""
+    text = os.fspath(source)
+    path = _download(text) if text.startswith("hf://") else Path(text).expanduser()
+    if text and path.is_dir():
+        return weights_in(path), path
+    if not path.is_file():
+        siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = f" Nearest names there: {brief(nearest(path.name, siblings))}." if siblings else ""
+        if not path.parent.exists() and re.fullmatch(r"[\w.-]+/[\w.-]+", text):
+            hint = f" For a model on the Hugging Face hub, write hf://{text}."
+        problem = "is not a regular file" if text and path.exists() else "does not exist"
+        raise RetouchFileNotFoundError(f"{text or 'an empty path'} {problem}.{hint}")
+    return path, path.parent if path.name.endswith(".index.json") else None
+
+
+def weights_in(folder: Path) -> Path:
+    """The one checkpoint of a folder."""
+    names = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
+    for group in (
+        [name for name in USUAL if name in names][:1],
+        [name for name in names if name.endswith(".safetensors.index.json")],
+        [name for name in names if name.endswith(".index.json")],
+        [name for name in names if name.endswith(".safetensors")],
+        [name for name in names if name.endswith(_SUFFIXES) and name != "training_args.bin"],
+    ):
+        if any(re.search(r"-\d+-of-\d+\.\w+$", name) for name in group):
+            raise RetouchFileNotFoundError(
+                f"{folder} holds shards but not their index (*.index.json). Download or copy it too."
+            )
+        if len(group) > 1:
+            raise RetouchValueError(
+                f"{folder} holds several checkpoints; name one: {brief(group)}."
+            )
+        if group:
+            return folder / group[0]
+    raise RetouchFileNotFoundError(f"{folder} holds no checkpoint. Its files: {brief(names)}.")
+
+
+def read_index(file: OpenFile) -> dict[str, Path]:
+    """The shard of each tensor."""
+    try:
+        if file.size > MAX_HEADER:
+            raise ValueError(f"it is larger than {MAX_HEADER:,} bytes")
+        shards: Any = json.loads(file.read(0, file.size))["weight_map"]
+        paths = {name: _shard(file.path, name) for name in set(shards.values())}
+    except (RetouchValueError, RetouchFileNotFoundError):
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise RetouchValueError(
+            f'{file.path} is not a checkpoint, nor a JSON index with a "weight_map" '
+            f"({type(error).__name__}: {error}). Pass the weights file or the model's folder."
+        ) from None
+    return {tensor: paths[name] for tensor, name in shards.items()}
+
+
+def _shard(index: Path, name: str) -> Path:
+    # By name, not by `resolve`: in the hub's cache every file is a link that leads elsewhere.
+    if any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):
+        raise RetouchValueError(f"{index} points outside its folder, to {quote(name)}.")
+    if not (index.parent / name).is_file():
+        raise RetouchFileNotFoundError(
+            f"the shard {quote(name)} that {index} lists is missing. Download or copy it again."
+        )
+    return index.parent / name
+
+
+def _download(address: str) -> Path:
+    match = _HUB.fullmatch(address)
+    if not match:
+        raise RetouchValueError(f"{address} is not of the form hf://owner/name[@revision][/path].")
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise RetouchImportError(
+            "hf:// needs huggingface_hub: pip install huggingface_hub"
+        ) from None
+    repository, revision, inside = match[1], match[2], (match[3] or "").strip("/")
+    prefix = f"{inside}/" if inside else ""
+    # One format only: repositories often hold the same weights several times.
+    for weights in (
+        ["model.safetensors", "model-*-of-*.safetensors"],
+        ["*.safetensors"],
+        ["pytorch_model*.bin"],
+    ):
+        wanted = [prefix + pattern for pattern in (*weights, *_SIDE_FILES)] + [inside] * bool(
+            inside
+        )
+        try:
+            root = snapshot_download(
+                repository, revision=revision, allow_patterns=wanted, ignore_patterns=f"{prefix}*/*"
+            )
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            reason = str(error).strip().partition("\n")[0]
+            raise RetouchFileNotFoundError(
+                f"could not get {address} ({reason}). Check the name, the network and your token."
+            ) from error
+        path = Path(root, inside)
+        if path.is_file() or any(any(path.glob(pattern)) for pattern in weights):
+            break
+    return path

@@ -1,0 +1,139 @@
+"""`torch.save` files, read with `weights_only=True` so that none of their code runs."""
+
+import io
+import pickle
+import re
+import sys
+import threading
+import warnings
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retouch.base import private
+from retouch.base.errors import RetouchValueError
+from retouch.base.tables import dtype_name
+from retouch.stores.files.extent import Extent, OpenFile
+from retouch.stores.files.standins import globals_used, stand_in
+
+MAX_PICKLE = 1 << 28  # bytes of structure in a zip file, tensors aside
+
+Locate = Callable[[Tensor], Extent | None]
+
+_allowing = threading.Lock()  # torch's list of allowed classes is global
+_OTHER_ZIPS = {
+    "constants.pkl": "a TorchScript archive, which is code. If you trust it, pass torch.jit.load(path)",
+    "model.weights.h5": "a Keras archive. Convert it to safetensors with Keras",
+}
+
+
+def read(file: OpenFile, zipped: bool) -> tuple[Any, Locate]:
+    """What was saved, and a function that finds a tensor's bytes in the file."""
+    try:
+        records = _records(file) if zipped else None
+        storages: list[Any] = []
+        try:
+            tree = _load(file, records is not None, storages)
+        except pickle.UnpicklingError:
+            with _allowing, torch.serialization.safe_globals(_stand_ins(file, zipped)):
+                tree = _load(file, records is not None, storages)
+    except (RetouchValueError, MemoryError):
+        raise
+    except pickle.UnpicklingError as error:
+        raise _unsafe(file, error) from None
+    except Exception as error:  # damaged bytes can fail in any way inside the unpickler
+        raise RetouchValueError(
+            f"{file.path} is a truncated or damaged torch.save file, or holds tensors of a class "
+            f"that is not at hand ({type(error).__name__}: {str(error)[:160]}). Download or copy "
+            "it again, or save a plain state dict where it was made."
+        ) from None
+    return tree, _locator(file, records or {}, storages)
+
+
+def _load(file: OpenFile, mapped: bool, storages: list[Any]) -> Any:
+    def note(storage: Any, location: str) -> Any:
+        storages.append(storage)
+        return storage
+
+    storages.clear()
+    with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+        if mapped:
+            return torch.load(file.path, map_location=note, weights_only=True, mmap=True)
+        with file.path.open("rb") as stream:
+            return torch.load(stream, map_location=note, weights_only=True, mmap=False)
+
+
+def _records(file: OpenFile) -> dict[int, int] | None:
+    """The size of the record at each offset, or None if the file cannot be mapped."""
+    with zipfile.ZipFile(file.path) as archive:
+        entries = {
+            info.filename.partition("/")[2] or info.filename: info for info in archive.infolist()
+        }
+        what = next((what for name, what in _OTHER_ZIPS.items() if name in entries), None)
+        if what or "data.pkl" not in entries:
+            raise RetouchValueError(
+                f"{file.path} is {what or 'a zip archive, not a checkpoint. Unpack it'}."
+            )
+        if entries["data.pkl"].file_size > MAX_PICKLE:
+            raise RetouchValueError(
+                f"{file.path} holds over {MAX_PICKLE:,} bytes that are not tensors."
+            )
+        order = archive.read(entries["byteorder"]).decode() if "byteorder" in entries else "little"
+    data = [info for name, info in entries.items() if name.startswith("data/") and info.file_size]
+    # Given this suffix, torch.load would hand the path to safetensors.
+    misnamed = file.path.suffix == ".safetensors"
+    if misnamed or order != sys.byteorder or any(info.compress_type for info in data):
+        return None
+    records = {}
+    for info in data:
+        lengths = file.read(info.header_offset + 26, 4)
+        extra = int.from_bytes(lengths[:2], "little") + int.from_bytes(lengths[2:], "little")
+        records[info.header_offset + 30 + extra] = info.file_size
+    return records
+
+
+def _stand_ins(file: OpenFile, zipped: bool) -> list[Any]:
+    if zipped:
+        with zipfile.ZipFile(file.path) as archive:
+            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            uses = globals_used(io.BytesIO(archive.read(name)))
+    else:
+        with file.path.open("rb") as stream:
+            uses = [globals_used(stream) for _ in range(4)][-1]  # after three small preambles
+    allowed = private.default_globals() | {
+        entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+        for entry in torch.serialization.get_safe_globals()
+    }
+    return [(stand_in(name, ops), name) for name, ops in uses.items() if name not in allowed]
+
+
+def _unsafe(file: OpenFile, error: Exception) -> RetouchValueError:
+    found = re.search(
+        r"(?:Unsupported operand|Trying to|Can only|Unsupported global)[^\n]*", str(error)
+    )
+    cause = found[0][:200] if found else "an object that has no stand-in"
+    if "operand" in cause:
+        cause = "it is damaged, or uses a pickle protocol other than 2, torch.save's default"
+    return RetouchValueError(
+        f"{file.path} cannot be read without running its code ({cause}). Save a plain state dict "
+        "where it was made: torch.save(model.state_dict(), path)."
+    )
+
+
+def _locator(file: OpenFile, records: dict[int, int], storages: list[Any]) -> Locate:
+    """Storages are slices of one mapping of the file, so addresses translate into offsets."""
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages if storage.nbytes()}
+    base = min(sizes, default=0) - min(records, default=0)
+    if not all(records.get(address - base) == size for address, size in sizes.items()):
+        sizes = {}
+
+    def locate(tensor: Tensor) -> Extent | None:
+        if tensor.untyped_storage().data_ptr() not in sizes or not tensor.is_contiguous():
+            return None
+        offset, dtype = tensor.data_ptr() - base, dtype_name(tensor.dtype)
+        return Extent(file, offset, tuple(tensor.shape), dtype, tensor.itemsize)
+
+    return locate

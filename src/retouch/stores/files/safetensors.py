@@ -1,0 +1,144 @@
+"""The safetensors header, read and written. The library itself has no streaming interface."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from retouch.base.errors import RetouchValueError
+from retouch.base.names import quote
+from retouch.stores.files.extent import Extent, OpenFile
+from retouch.stores.values import Value
+
+MAX_HEADER = 100_000_000  # bytes, as in the official library
+MAX_AXES = 64
+OUR_KEY, OUR_VERSION = "retouch", 1
+
+# The format's name for a dtype: torch's name, and bytes per element.
+DTYPES = {
+    "BOOL": ("bool", 1),
+    "U8": ("uint8", 1),
+    "I8": ("int8", 1),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
+    "F4": ("float4_e2m1fn_x2", 1),  # the header counts values, and torch counts pairs
+    "U16": ("uint16", 2),
+    "I16": ("int16", 2),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "U32": ("uint32", 4),
+    "I32": ("int32", 4),
+    "F32": ("float32", 4),
+    "U64": ("uint64", 8),
+    "I64": ("int64", 8),
+    "F64": ("float64", 8),
+    "C64": ("complex64", 8),
+}
+CODES = {name: code for code, (name, _) in DTYPES.items()}
+
+
+def read(file: OpenFile) -> tuple[dict[str, Extent], dict[str, str]]:
+    """The tensors and the metadata."""
+    length = int.from_bytes(file.read(0, 8), "little")
+    if length > MAX_HEADER:
+        raise _damaged(file, f"its header claims {length:,} bytes, and the limit is {MAX_HEADER:,}")
+    if 8 + length > file.size:
+        raise _truncated(file, 8 + length)
+    try:
+        header = json.loads(file.read(8, length), object_pairs_hook=_without_repeats)
+        metadata = header.pop("__metadata__", None) or {}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise ValueError("metadata must be text")
+        tensors = {name: _extent(file, 8 + length, name, entry) for name, entry in header.items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _damaged(file, f"its header is not valid ({type(error).__name__}: {error})") from None
+    end = 8 + length
+    for offset, nbytes in sorted((extent.offset, extent.nbytes) for extent in tensors.values()):
+        if offset != end:
+            raise _damaged(file, "its tensors overlap or leave gaps")
+        end += nbytes
+    if end > file.size:
+        raise _truncated(file, end)
+    if end < file.size:
+        raise _damaged(file, f"it has {file.size - end:,} bytes after its last tensor")
+    return tensors, metadata
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise ValueError("a name appears twice")
+    return found
+
+
+def _extent(file: OpenFile, base: int, name: str, entry: Any) -> Extent:
+    if entry["dtype"] not in DTYPES:
+        raise ValueError(f"{quote(name)} has dtype {entry['dtype']!r:.20}, which torch lacks")
+    dtype, size = DTYPES[entry["dtype"]]
+    shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
+    if len(shape) > MAX_AXES or not all(type(n) is int and n >= 0 for n in (*shape, start, stop)):
+        raise ValueError(f"{quote(name)} has a bad shape or offset")
+    if entry["dtype"] == "F4" and shape:
+        shape = (*shape[:-1], shape[-1] // 2)
+    if math.prod(shape) * size != stop - start:
+        raise ValueError(f"the shape of {quote(name)} does not match its bytes")
+    return Extent(file, base + start, shape, dtype, size)
+
+
+def _damaged(file: OpenFile, why: str) -> RetouchValueError:
+    return RetouchValueError(f"{file.path} is a damaged safetensors file: {why}. Get it again.")
+
+
+def _truncated(file: OpenFile, wanted: int) -> RetouchValueError:
+    return RetouchValueError(
+        f"{file.path} is truncated: it has {file.size:,} bytes and needs at least {wanted:,}. "
+        "Download or copy it again."
+    )
+
+
+def take_ties(
+    metadata: dict[str, str], names: Mapping[str, object], where: object
+) -> dict[str, str]:
+    """Remove the record of ties from the metadata: each omitted name, with its stored twin."""
+    # safetensors' own save_model notes an omitted name as a key whose value is the stored one.
+    ties = {k: v for k, v in metadata.items() if "." in k and v in names and k not in names}
+    for name in ties:
+        del metadata[name]
+    if OUR_KEY in metadata:
+        try:
+            ours = json.loads(metadata.pop(OUR_KEY))
+            newer = ours["version"] > OUR_VERSION
+            ties |= {} if newer else {k: v for k, v in ours["ties"].items() if v in names}
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise RetouchValueError(f'the "{OUR_KEY}" metadata of {where} is damaged.') from None
+        if newer:
+            raise RetouchValueError(f"{where} was saved by a newer retouch; upgrade to read it.")
+    return {name: twin for name, twin in ties.items() if name not in names}
+
+
+def with_ties(metadata: Mapping[str, str], ties: Mapping[str, str]) -> dict[str, str]:
+    """Metadata for a file that omits these tied names."""
+    ours = {OUR_KEY: json.dumps({"version": OUR_VERSION, "ties": ties})} if ties else {}
+    return {"format": "pt", **metadata, **ours}
+
+
+def lay_out(
+    file: OpenFile, values: Mapping[str, Value], metadata: Mapping[str, str]
+) -> dict[str, Extent]:
+    """Write the header, and return where each tensor's bytes belong."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata), **dict.fromkeys(values)}
+    end = 0
+    # Widest first, so that every tensor is aligned.
+    for name, value in sorted(values.items(), key=lambda item: -item[1].dtype.itemsize):
+        code, shape = CODES[value.dtype_name], list(value.shape)
+        if code == "F4" and shape:
+            shape[-1] *= 2
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + value.nbytes]}
+        end += value.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    file.write(memoryview(len(text).to_bytes(8, "little") + text), 0)
+    return {name: _extent(file, 8 + len(text), name, header[name]) for name in values}

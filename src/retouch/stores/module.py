@@ -1,0 +1,186 @@
+"""The tensors of an `nn.Module`, found afresh whenever the module has changed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
+from operator import is_
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import nn
+
+from retouch.base import private
+from retouch.base.errors import RetouchValueError
+from retouch.stores import structure
+from retouch.stores.memory import Memory, unmoved
+from retouch.stores.slot import Site, Slot
+from retouch.stores.slots import hooked, packed, parametrized
+from retouch.stores.slots.plain import Plain, slot_for
+from retouch.stores.store import Listing, Store
+from retouch.stores.wrappers import SHARDED, UNUSED, Role, child_site
+
+# Each finds one kind of slot in a module, given the ordinary slots by name.
+KINDS = (parametrized.find, hooked.find, packed.find)
+
+_open: "WeakValueDictionary[int, ModuleStore]" = WeakValueDictionary()
+
+
+def module_store(module: nn.Module) -> "ModuleStore":
+    """The store of a module; views of one module share it, and with it their prepared writes."""
+    store = _open.get(id(module))
+    if store is None:
+        store = _open[id(module)] = ModuleStore(module)
+    return store
+
+
+class ModuleStore(Store):
+    """Never built on `state_dict()`, which hooks can change and which omits some buffers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._scan: _Scan | None = None
+
+    @property
+    def origin(self) -> Hashable:
+        """The module."""
+        return id(self.module)
+
+    @property
+    def anchor(self) -> object:
+        """The module."""
+        return self.module
+
+    def _current(self) -> "_Scan":
+        scan = self._scan
+        if scan is None or not scan.still_true():
+            scan = self._scan = _Scan(self.module)
+        return scan
+
+    def listing(self) -> Listing:
+        """The slots as they are now."""
+        return self._current().listing
+
+    def sites(self) -> list[Site]:
+        """Every module of the model, once for each name it has."""
+        return self._current().sites
+
+    def find(self, name: str) -> Slot | None:
+        """Check only the way to one tensor, so that a loop over names stays linear."""
+        slot = self._scan.listing.all.get(name) if self._scan and self._scan.stable else None
+        return slot if isinstance(slot, Plain) and _in_place(slot) else super().find(name)
+
+    def bindings(self, slots: Sequence[Slot] | None) -> Callable[[], None]:
+        """Note the modules' structure around these slots."""
+        return structure.remember(self.sites() if slots is None else None, slots or ())
+
+    def extra_state(self) -> dict[str, Any]:
+        """What modules return from `get_extra_state`."""
+        return {
+            site.key + private.EXTRA_STATE: site.module.get_extra_state()
+            for site in self.sites()
+            if structure.has_extra_state(site.module)
+        }
+
+
+def _in_place(slot: Plain) -> bool:
+    site = slot.site
+    if site is None:
+        return False
+    holder = private.buffers_of if slot.buffer else private.parameters_of
+    if holder(site.module).get(slot.attribute) is not slot.held:
+        return False
+    while site.parent:
+        if private.children_of(site.parent.module).get(site.child) is not site.module:
+            return False
+        site = site.parent
+    return Memory(slot.held).identity == slot.memory.identity
+
+
+class _Scan:
+    """One walk over a module, with what is needed to notice that it is out of date."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.sites: list[Site] = []
+        self.stable = True  # whether `still_true` can tell
+        self._holders: list[dict[str, Any]] = []
+        slots: dict[str, Slot] = {}
+        unusual = self._walk(root, slots)
+        found = [slot for site in unusual for find in KINDS for slot in find(site, slots)]
+        self.listing = Listing(_with_computed(slots, found) if found else slots.values())
+        plain = [slot for slot in self.listing.all.values() if isinstance(slot, Plain)]
+        self.stable &= all(s.raws for s in found) and len(plain) == len(slots)
+        self.stable &= all(slot.held is slot.memory.tensor for slot in plain)
+        if self.stable:
+            self._tensors = [slot.held for slot in plain]
+            self._unmoved = unmoved([slot.memory for slot in plain])
+            self._empty = [holder for holder in self._holders if not holder]
+            self._holders = list(filter(None, self._holders))
+            self._contents = self._read_holders()
+
+    def _walk(self, root: nn.Module, slots: dict[str, Slot]) -> list[Site]:
+        roles: dict[type, tuple[Role, bool]] = {}
+        unusual, seen, stack = [], set(), [Site(root)]
+        while stack:
+            site = stack.pop()
+            module, kind = site.module, type(site.module)
+            if id(module) in seen and _is_own_ancestor(site):
+                continue
+            seen.add(id(module))
+            self.sites.append(site)
+            if kind not in roles:
+                roles[kind] = Role(kind), packed.is_packed(kind)
+                self.stable &= not (roles[kind][0].script or roles[kind][0].switches)
+            role, is_packed = roles[kind]
+            if role.script and not hasattr(module, "training"):
+                raise RetouchValueError(
+                    f"{site.name.rstrip('.') or 'the model'} was frozen by torch.jit, which turns "
+                    "weights into constants. Edit the original module and freeze it again."
+                )
+            if role.sharded:
+                site.refusal = SHARDED
+            parameters, buffers = private.parameters_of(module), private.buffers_of(module)
+            children = private.children_of(module)
+            self._holders += parameters, buffers, children
+            for buffer, holder in (False, parameters), (True, buffers):
+                for attribute, tensor in holder.items():
+                    if tensor is not None:
+                        name = site.name + attribute
+                        if name in slots:  # a wrapper's own tensor clashes with the wrapped one's
+                            name = f"{site.child}.{name}"
+                        slot = slots[name] = slot_for(name, tensor, buffer, site, attribute)
+                        if buffer and not role.script:
+                            slot.persistent = attribute not in private.non_persistent_of(module)
+                        if site.refusal is UNUSED:
+                            slot.hidden = True
+            if is_packed or private.forward_pre_hooks_of(module) or "parametrizations" in children:
+                unusual.append(site)
+            if children:
+                below = [child_site(site, role, *c) for c in children.items() if c[1] is not None]
+                stack += reversed(below)
+        return unusual
+
+    def _read_holders(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._holders)))
+
+    def still_true(self) -> bool:
+        """Whether every module and tensor is still where the walk found it."""
+        if not self.stable or any(self._empty):
+            return False
+        now = self._read_holders()
+        same = len(now) == len(self._contents) and all(map(is_, now, self._contents))
+        return same and self._unmoved(self._tensors)
+
+
+def _is_own_ancestor(site: Site) -> bool:
+    above = site.parent
+    while above and above.module is not site.module:
+        above = above.parent
+    return above is not None
+
+
+def _with_computed(slots: dict[str, Slot], found: list[Slot]) -> list[Slot]:
+    """Put each computed weight where its first raw tensor stood."""
+    before: dict[str, list[Slot]] = {}
+    for slot in found:
+        before.setdefault(next((raw.name for raw in slot.raws.values()), ""), []).append(slot)
+    ordered = [s for name, slot in slots.items() for s in (*before.pop(name, ()), slot)]
+    return ordered + before.get("", [])

@@ -1,0 +1,90 @@
+"""Finds the state dicts in whatever was saved: beside an optimizer, or as a whole module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from retouch.base import private
+from retouch.base.errors import RetouchValueError
+from retouch.stores.files.standins import StandIn, as_array
+from retouch.stores.mapping import MAX_DEPTH
+
+MAX_ENTRIES = 5_000_000  # a pickle can name one container many times over
+
+State = dict[str, Any]  # tensors, arrays and extra state, by dotted name
+
+
+def state_dicts(tree: Any) -> tuple[dict[str, State], list[str]]:
+    """Every container's tensors, by its dotted path; and the paths that directly hold weights."""
+    walk = _Walk()
+    walk.visit({"tensor": tree} if isinstance(tree, Tensor) else tree, "", 0)
+    return walk.states, walk.direct
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.states: dict[str, State] = {}
+        self.direct: list[str] = []
+        self._open: set[int] = set()
+        self._budget = MAX_ENTRIES
+
+    def visit(self, item: Any, path: str, depth: int, in_module: bool = False) -> State:
+        if id(item) in self._open:
+            return {}
+        children, is_module = _children(item)
+        if children and depth > MAX_DEPTH:
+            raise RetouchValueError(f"the checkpoint is nested more than {MAX_DEPTH} levels deep.")
+        self._open.add(id(item))
+        state: State = {}
+        weighty = is_module
+        for key, child in children:
+            name = str(key)
+            array = as_array(child) if isinstance(child, StandIn) else child
+            if isinstance(array, Tensor | np.ndarray):
+                state[name] = array
+                # A stray loss, learning-rate list or generator state is not a model.
+                weighty = weighty or ("." in name or (array.ndim > 0 and _is_float(array)))
+            elif name.endswith(private.EXTRA_STATE):
+                state[name] = child
+            elif not isinstance(child, int | float | str | bytes | None):
+                inner = self.visit(child, f"{path}.{name}" if path else name, depth + 1, is_module)
+                state.update((f"{name}.{key}", value) for key, value in inner.items())
+        self._open.discard(id(item))
+        self._budget -= len(children) + len(state)
+        if self._budget < 0:
+            raise RetouchValueError(f"the checkpoint has more than {MAX_ENTRIES:,} entries.")
+        if state and not in_module:
+            self.states[path] = state
+            self.direct += [path] * weighty
+        return state
+
+
+def _is_float(array: Any) -> bool:
+    dtype = array.dtype
+    return dtype.is_floating_point if isinstance(dtype, torch.dtype) else dtype.kind == "f"
+
+
+def _children(item: Any) -> tuple[list[tuple[Any, Any]], bool]:
+    """A container's keys and values, and whether it is a module."""
+    fields = (
+        item.state
+        if isinstance(item, StandIn)
+        else vars(item)
+        if isinstance(item, nn.Module)
+        else None
+    )
+    if isinstance(fields, dict) and private.PARAMETERS in fields:
+        transient = fields.get(private.NON_PERSISTENT, ())
+        holders = [
+            fields.get(key) for key in (private.PARAMETERS, private.BUFFERS, private.CHILDREN)
+        ]
+        pairs = [pair for h in holders if isinstance(h, dict) for pair in h.items()]
+        return [(key, value) for key, value in pairs if key not in transient], True
+    item = item if fields is None else fields
+    if isinstance(item, Mapping):
+        is_optimizer = "param_groups" in item and "state" in item
+        return [] if is_optimizer else list(item.items()), False
+    return list(enumerate(item)) if isinstance(item, list | tuple) else [], False

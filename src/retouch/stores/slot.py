@@ -1,0 +1,113 @@
+"""A slot is one named tensor of a store, and knows how a write reaches it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from retouch.base.errors import RetouchValueError
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from retouch.stores.memory import Memory
+    from retouch.stores.values import Value
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def counts_as_buffer(name: str, dtype: object) -> bool:
+    """The rule for tensors that come without a module."""
+    text = str(dtype)
+    return name.endswith(_STATISTICS) or not ("float" in text or "complex" in text)
+
+
+class Site:
+    """The module that holds some tensors, and its place in the model."""
+
+    __slots__ = ("child", "key", "lora", "module", "name", "parent", "refusal")
+
+    def __init__(self, module: nn.Module, parent: Site | None = None, child: str = "") -> None:
+        self.module, self.parent, self.child = module, parent, child
+        self.name = self.key = ""  # prefixes: as users think of it, and in a state dict
+        self.refusal: str | None = parent.refusal if parent else None
+        self.lora: Site | None = parent.lora if parent else None  # the enclosing PEFT layer
+
+
+class Slot:
+    """A tensor that can be read. Subclasses say whether and how it can be written."""
+
+    # Class-level defaults keep the common slots cheap to build.
+    site: Site | None = None
+    attribute = ""
+    persistent = True
+    hidden = False  # answers to its name but is not listed
+    parent_name: str | None = None  # the listed tensor that this is a raw tensor of
+    memory: Memory | None = None  # where a write goes directly, if anywhere
+    form = ""  # slots of equal form compute the same value from the same raw tensors
+    raws: Mapping[str, Slot] = MappingProxyType({})
+
+    def __init__(self, name: str, value: Value, buffer: bool) -> None:
+        self.name = name
+        self.value = value
+        self.buffer = buffer
+
+    @property
+    def key(self) -> str:
+        """The name in a state dict, without wrappers."""
+        return self.site.key + self.attribute if self.site else self.name
+
+    @property
+    def owner_type(self) -> type | None:
+        """The class of the module that holds the tensor."""
+        return type(self.site.module) if self.site else None
+
+    @property
+    def device(self) -> object:
+        """Where the tensor lives."""
+        return self.value.device
+
+    @property
+    def note(self) -> str:
+        """A word for tables on what kind of tensor this is."""
+        return "buffer" if self.buffer else self.form.partition(" ")[0].partition("{")[0].strip("_")
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for tied slots."""
+        return self.value.identity
+
+    def source(self) -> Value:
+        """The value, for reading."""
+        return self.value
+
+    def peek(self) -> Tensor:
+        """The tensor to show a user's predicate."""
+        return self.source().load()
+
+    def refusal(self) -> str | None:
+        """Why a write cannot land now, and what to do instead."""
+        return self.site.refusal if self.site else None
+
+    def lower(self, value: Tensor, strict: bool) -> list[tuple[Slot, Tensor]]:
+        """The raw tensors that would give this value. Changes nothing."""
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        """Bring what torch derived from the raw tensors up to date."""
+
+    def counted(self) -> list[Tensor]:
+        """The tensors whose version counters autograd reads for this slot."""
+        return [self.memory.tensor] if self.memory else []
+
+    def leaves(self) -> Iterator[Slot]:
+        """The slots that hold this one's data: its raw tensors, or itself."""
+        if not self.raws:
+            yield self
+        for raw in self.raws.values():
+            yield from raw.leaves()
+
+
+class CannotHoldError(RetouchValueError):
+    """Raised by `Slot.lower` with the reason."""

@@ -1,0 +1,105 @@
+"""Tensors that are written where they lie, and the choice of slot for any tensor."""
+
+import torch
+from torch import Tensor, nn
+
+from retouch.base import private
+from retouch.stores.memory import Memory, overlaps_itself, span
+from retouch.stores.slot import Site, Slot
+from retouch.stores.slots.refused import Absent, Refused, opaque
+
+ORDINARY = (Tensor, nn.Parameter)
+
+FROZEN = (
+    "Inductor's freezing baked its values into compiled code; edit the model before compiling it"
+)
+MERGED = "its adapter is merged into the base weight; call unmerge_adapter() first"
+COMPUTED = (
+    "it is the result of a computation, so a write would not reach the model; "
+    'pass the module and write by name: rt.weights(model)["layer.weight"] = ...'
+)
+
+
+class Plain(Slot):
+    """An ordinary parameter or buffer."""
+
+    memory: Memory
+
+    def __init__(self, name: str, tensor: Tensor, buffer: bool) -> None:
+        self.name = name
+        self.value = self.memory = Memory(tensor)
+        self.buffer = buffer
+        self.held = tensor  # the object that the module or mapping holds
+
+    def peek(self) -> Tensor:
+        """The object itself, so that a predicate can ask for `requires_grad`."""
+        return self.held
+
+    def refusal(self) -> str | None:
+        """Memory that is there but that the forward pass would not read."""
+        site = self.site
+        if site is None:
+            base = private.base_of(self.held)
+            computed = (self.held if base is None else base).grad_fn is not None
+            if computed or getattr(self.held, "is_stand_in", False):
+                return COMPUTED
+        elif site.refusal:
+            return site.refusal
+        elif site.lora and site.name != site.lora.name and site.lora.module.merged:
+            return MERGED
+        return FROZEN if self.held.__dict__ and private.is_frozen(self.held) else None
+
+
+def slot_for(
+    name: str, tensor: Tensor, buffer: bool, site: Site | None = None, attribute: str = ""
+) -> Slot:
+    """The slot that suits a tensor."""
+    usual = type(tensor) in ORDINARY and tensor.layout is torch.strided
+    if usual and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested):
+        slot: Slot = _ordinary(name, tensor, buffer)
+    else:
+        slot = _unusual(name, tensor, buffer)
+    if site is not None:
+        slot.site, slot.attribute = site, attribute
+    return slot
+
+
+def _ordinary(name: str, tensor: Tensor, buffer: bool) -> Plain | Refused:
+    slot = Plain(name, tensor, buffer)
+    if slot.memory.strides is None or not overlaps_itself(tensor):
+        return slot
+    reason = "its elements share memory (expand or unfold); replace it with its .clone() first"
+    base = tensor.detach().as_strided((span(tensor),), (1,))
+    form = f"overlapping {tuple(tensor.shape)} {tensor.stride()}"
+    return _wrapper(Refused(name, slot.memory, buffer, reason, tensor), form, {"base": base})
+
+
+def _unusual(name: str, tensor: Tensor, buffer: bool) -> Slot:
+    if nn.parameter.is_lazy(tensor):
+        reason = "its lazy module has not run yet; run one forward pass or rt.load a checkpoint"
+        return Absent(name, tensor, (), buffer, reason)
+    if tensor.is_meta:
+        reason = (
+            "it is on the meta device (or offloaded) and holds no values; "
+            'materialise it with rt.init(model, rules, device="cpu"), or load it without offloading'
+        )
+        return Absent(name, tensor, tensor.shape, buffer, reason)
+    inner = private.inner_tensors(tensor)
+    if inner is not None:
+        kind = type(tensor).__name__
+        reason = f"it is a {kind}; edit the model before it is quantized or sharded"
+        slot = Refused(name, opaque(tensor), buffer, reason, tensor)
+        return _wrapper(slot, kind, {key: getattr(tensor, key) for key in inner})
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        reason = "it is sparse, nested or quantized; edit a dense float tensor and convert that"
+        return Refused(name, opaque(tensor), buffer, reason, tensor)
+    with private.without_subclass_dispatch():
+        plain = _ordinary(name, tensor.detach().as_subclass(Tensor), buffer)
+    plain.held = tensor
+    return plain
+
+
+def _wrapper(slot: Refused, form: str, inner: dict[str, Tensor]) -> Refused:
+    slot.form = form
+    slot.raws = {key: slot_for(f"{slot.name}.{key}", t, slot.buffer) for key, t in inner.items()}
+    return slot

@@ -1,0 +1,141 @@
+"""What every store offers: a listing that is true at the moment it is asked for."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from retouch.base.errors import RetouchKeyError
+from retouch.base.names import nearest, quote
+
+if TYPE_CHECKING:
+    from retouch.stores.slot import Slot
+
+_serials = itertools.count()
+
+
+class Listing:
+    """The slots of a store at one moment. A store makes a new one when anything moves."""
+
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self.all = {slot.name: slot for slot in slots}
+        self.computed = [slot for slot in self.all.values() if slot.raws]
+        for slot in self.computed:
+            for raw in slot.leaves():
+                raw.hidden, raw.parent_name = True, slot.name
+                self.all[raw.name] = raw
+        self.listed = [slot for slot in self.all.values() if not slot.hidden]
+        self.serial = next(_serials)
+        self.plans: dict[Hashable, Any] = {}  # prepared writes, which die with the listing
+
+    def find(self, name: str) -> Slot | None:
+        """The slot with this name or state-dict key."""
+        return self.all.get(name) or self._by_key.get(name)
+
+    def get(self, name: str) -> Slot:
+        """Like `find`, but a miss raises with the nearest names."""
+        slot = self.find(name)
+        if slot is None:
+            raise no_match(f"no tensor is named {quote(name)}", name, self.all)
+        return slot
+
+    @cached_property
+    def _by_key(self) -> dict[str, Slot]:
+        return {slot.key: slot for slot in self.all.values()}
+
+    @cached_property
+    def sharing(self) -> dict[str, list[Slot]]:
+        """For each slot whose memory reaches into another's, all slots of that cluster."""
+        live = [slot for slot in self.all.values() if slot.memory]
+        if not live:
+            return {}
+        from retouch.stores.memory import clusters
+
+        groups = [[live[i] for i in g] for g in clusters([s.memory for s in live if s.memory])]
+        return {slot.name: group for group in groups for slot in group}
+
+    @cached_property
+    def ties(self) -> dict[str, list[Slot]]:
+        """For each tied slot, all slots that are the same tensor, in listing order."""
+        groups: dict[Hashable, list[Slot]] = {}
+        sharing = self.sharing
+        for slot in self.all.values():
+            if not slot.memory or slot.name in sharing:
+                groups.setdefault(slot.identity, []).append(slot)
+        return {slot.name: group for group in groups.values() if len(group) > 1 for slot in group}
+
+    def first_name(self, slot: Slot) -> str:
+        """The name that a tied tensor goes by."""
+        return self.ties.get(slot.name, (slot,))[0].name
+
+    def distinct(self, slots: Iterable[Slot]) -> list[Slot]:
+        """The slots with each tied tensor once."""
+        found: dict[str, Slot] = {}
+        for slot in slots:
+            found.setdefault(self.first_name(slot), slot)
+        return list(found.values())
+
+
+def no_match(problem: str, wanted: str, names: Iterable[str]) -> RetouchKeyError:
+    """The error for a name or selector that matches nothing."""
+    close = ", ".join(map(quote, nearest(wanted, names)))
+    return RetouchKeyError(f"{problem}. Nearest names: {close}" if close else f"{problem}.")
+
+
+class Store:
+    """A set of named tensors. This base class holds a listing that never changes."""
+
+    of_gradients = False  # formulas that read it act on raw parameters, as optimizers do
+    deferred = False  # writes are recorded, through `replace`, and computed when read
+
+    def __init__(self, slots: Iterable[Slot] = ()) -> None:
+        self._listing = Listing(slots)
+
+    @property
+    def origin(self) -> Hashable:
+        """Equal for stores over the same tensors."""
+        return id(self)
+
+    @property
+    def anchor(self) -> object:
+        """The object whose lifetime bounds memory kept for this store's sake."""
+        return self
+
+    def listing(self) -> Listing:
+        """The slots as they are now."""
+        return self._listing
+
+    def serial(self) -> int:
+        """A number that changes whenever the listing does."""
+        return self.listing().serial
+
+    def find(self, name: str) -> Slot | None:
+        """One slot as it is now."""
+        return self.listing().find(name)
+
+    def replace(self, slots: Iterable[Slot]) -> None:
+        """Put other slots under some names. For stores that own their listing."""
+        self._listing = Listing([*self._listing.all.values(), *slots])
+
+    def widen(self, slots: Sequence[Slot]) -> Callable[[], None] | None:
+        """Prepare slots for arithmetic. If that replaced any, the result undoes it."""
+        return None
+
+    def bindings(self, slots: Sequence[Slot] | None) -> Callable[[], None]:
+        """Note which objects these slots (None for all) stand for; the result puts them back."""
+        before = self._listing
+        chosen = [s for top in slots or () for s in (top, *top.leaves())]
+
+        def restore() -> None:
+            if slots is None:
+                self._listing = before
+            elif self._listing is not before:
+                self.replace(chosen)
+
+        return restore
+
+    def extra_state(self) -> dict[str, Any]:
+        """State-dict entries that are not tensors of the store."""
+        return {}

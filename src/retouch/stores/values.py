@@ -1,0 +1,158 @@
+"""A value is a shape, a dtype and a way to read the elements, whole or in pieces."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from retouch.base.tables import dtype_name
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]  # one slice per axis, with explicit start, stop and a positive step
+
+PIECE = 1 << 20  # elements that one read may hold
+
+
+def boxes(shape: Shape, limit: int = PIECE) -> Iterator[Box]:
+    """Cut a shape into boxes of at most `limit` elements that are consecutive in index order."""
+    whole = tuple(slice(0, n, 1) for n in shape)
+    if math.prod(shape) <= limit:
+        yield whole
+        return
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= limit)
+    rows = limit // math.prod(shape[axis + 1 :])
+    for outer in itertools.product(*map(range, shape[:axis])):
+        head = tuple(slice(i, i + 1, 1) for i in outer)
+        for start in range(0, shape[axis], rows):
+            yield (*head, slice(start, min(start + rows, shape[axis]), 1), *whole[axis + 1 :])
+
+
+def box_shape(box: Box) -> Shape:
+    """The shape of what a box selects."""
+    return tuple(len(range(s.start, s.stop, s.step)) for s in box)
+
+
+def index_strides(shape: Shape) -> Shape:
+    """The strides of a contiguous tensor."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def box_start(box: Box, shape: Shape) -> int:
+    """The flat index of a box's first element."""
+    return sum(s.start * stride for s, stride in zip(box, index_strides(shape), strict=True))
+
+
+class Value:
+    """Elements that can be read. Subclasses override `piece`."""
+
+    __slots__ = ()
+    shape: Shape
+    dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where reads are delivered."""
+        import torch
+
+        return torch.device("cpu")
+
+    @property
+    def numel(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements in bytes."""
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def dtype_name(self) -> str:
+        """The dtype as text; files know it without importing torch."""
+        return dtype_name(self.dtype)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two values only if they are the same elements in the same place."""
+        return id(self)
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        """The values that this one is computed from."""
+        return ()
+
+    def piece(self, box: Box) -> Tensor:
+        """The elements in a box. The result may be live memory, so it is never written."""
+        raise NotImplementedError
+
+    def load(self) -> Tensor:
+        """All elements; like a piece, possibly live memory."""
+        return self.piece(tuple(slice(0, n, 1) for n in self.shape))
+
+    def ready(self) -> Value:
+        """The same value with its `Lazy` parts computed, so that pieces are cheap."""
+        return self
+
+
+class Flat(Value):
+    """A value that can produce any run of consecutive elements."""
+
+    __slots__ = ()
+
+    def run(self, start: int, stop: int) -> Tensor:
+        """Elements `start` to `stop` in index order, as a new vector."""
+        raise NotImplementedError
+
+    def piece(self, box: Box) -> Tensor:
+        """Read the run that covers a box, in halves where most of it would be skipped."""
+        import torch
+
+        shape = box_shape(box)
+        strides = [s.step * n for s, n in zip(box, index_strides(self.shape), strict=True)]
+        if 0 in shape:
+            return self.run(0, 0).reshape(shape)
+        span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        if span > max(PIECE, math.prod(shape)):
+            axis = next(a for a, n in enumerate(shape) if n > 1)
+            start, stop, step = box[axis].start, box[axis].stop, box[axis].step
+            middle = start + shape[axis] // 2 * step
+            halves = slice(start, middle, step), slice(middle, stop, step)
+            return torch.cat([self.piece((*box[:axis], h, *box[axis + 1 :])) for h in halves], axis)
+        first = box_start(box, self.shape)
+        return self.run(first, first + span).as_strided(shape, strides).contiguous()
+
+
+class Lazy(Value):
+    """A value that a function computes whole, each time it is needed."""
+
+    __slots__ = ("_inputs", "compute", "dtype", "shape")
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        compute: Callable[[], Tensor],
+        inputs: Sequence[Value] = (),
+    ) -> None:
+        self.shape, self.dtype, self.compute, self._inputs = shape, dtype, compute, inputs
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        """What the function reads."""
+        return self._inputs
+
+    def piece(self, box: Box) -> Tensor:
+        """Compute everything and keep the box."""
+        return self.compute()[box]
+
+    def ready(self) -> Value:
+        """The computed tensor."""
+        from retouch.stores.memory import Memory
+
+        return Memory(self.compute())
