@@ -1,0 +1,90 @@
+"""Gives each job to the fastest engine that can do it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from retouch.engines import reference, streaming
+from retouch.engines.expression import Constant, Expression, Rounded
+from retouch.engines.fused import compiler
+from retouch.engines.fused.batch import Batch
+from retouch.engines.fused.signatures import Kind, assignment, kind_of, program_of
+from retouch.engines.noise import Stream
+from retouch.engines.task import Task
+from retouch.stores.files.extent import Extent
+from retouch.stores.memory import Memory
+from retouch.stores.values import Value
+
+BYPASS = 1 << 25  # bytes; a larger result would only push everything else out of the cache
+
+
+def prepare(targets: Sequence[Value], values: Sequence[Value]) -> list[Task]:
+    """Tasks that write each value into its target. Nothing is written until they run.
+
+    A value may read its own target element for element, and no other target.
+    """
+    values = [
+        value.value if type(value) is Rounded and value.dtype == target.dtype else value
+        for target, value in zip(targets, values, strict=True)
+    ]
+    groups: dict[Any, list[int]] = {}
+    with_files, rest = [], []
+    for i, (target, value) in enumerate(zip(targets, values, strict=True)):
+        if key := _fusable(target, value):
+            groups.setdefault(key, []).append(i)
+        elif any(isinstance(part, Extent) for part in (target, *program_of(value)[1])):
+            with_files.append(i)
+        else:
+            rest.append(i)
+    tasks = []
+    for key, jobs in groups.items():
+        if batch := _batch(key, [targets[i] for i in jobs], [values[i] for i in jobs]):
+            tasks.append(Task(jobs, batch.run, reusable=True))
+        else:
+            rest += jobs
+    streamed, left = streaming.tasks(targets, values, with_files)
+    return tasks + streamed + reference.tasks(targets, values, rest + left)
+
+
+def run(targets: Sequence[Value], values: Sequence[Value]) -> None:
+    """Fill targets that nobody else can see yet."""
+    for task in prepare(targets, values):
+        task.run()
+
+
+def _fusable(target: Value, value: Value) -> Any:
+    """The program, target dtype and operand kinds, if all operands lie in the target's order."""
+    if type(target) is not Memory or not target.direct:
+        return None
+    program, operands = (
+        (value.program, value.operands) if type(value) is Expression else (None, (value,))
+    )
+    kinds: list[Kind] = []
+    for operand in operands:
+        if type(operand) is Memory:
+            if not operand.direct or operand.strides != target.strides:
+                return None
+            if operand.shape != target.shape:
+                return None
+            kinds.append(operand.dtype)
+        elif type(operand) is Constant or (type(operand) is Stream and target.strides is None):
+            kinds.append(kind_of(operand))
+        else:
+            return None
+    return program, target.dtype, tuple(kinds)
+
+
+def _batch(key: Any, targets: list[Any], values: list[Any]) -> Batch | None:
+    signature = assignment(*key)
+    if signature is None:
+        return None
+    columns: list[Any] = (
+        [values] if key[0] is None else [*zip(*(v.operands for v in values), strict=True)]
+    )
+    nbytes = sum([target.end - target.address for target in targets])
+    if nbytes >= BYPASS and not any(
+        getattr(c[0], "address", 0) == targets[0].address for c in columns
+    ):
+        signature = replace(signature, bypass=True)
+    kernel = compiler.kernel_for(signature, nbytes // signature.out.itemsize, len(targets))
+    return Batch(kernel, [targets, *columns]) if kernel else None

@@ -1,0 +1,129 @@
+"""Whether, and by how much, pairs of values of one shape differ."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from retouch.engines.fused import compiler
+from retouch.engines.fused.batch import Batch
+from retouch.engines.fused.signatures import FLOATS, Differs, Signature, Sums
+from retouch.engines.reference import CHUNK, chunks
+from retouch.engines.statistics import wide
+from retouch.engines.threads import each
+from retouch.stores.files.extent import Extent
+from retouch.stores.memory import BITS, Memory, bits
+from retouch.stores.values import Box, Value, boxes
+
+Pair = tuple[Value, Value]
+
+
+class Distance(NamedTuple):
+    """Sums over a pair (x, y). Infinities and NaNs that did not change count as zero."""
+
+    changed: float  # elements whose bits differ, or whose values do if the dtypes differ
+    largest: float  # max |y - x|
+    dd: float  # sum of (y - x)**2
+    xx: float
+    yy: float
+    xy: float
+
+
+def differing(pairs: Sequence[Pair]) -> list[bool]:
+    """For each pair of one dtype, whether any bit differs. Stops at the first that does."""
+
+    def signature(x: Value, y: Value) -> Differs | None:
+        return Differs(BITS[x.dtype.itemsize]) if x.dtype.itemsize in BITS else None
+
+    found: list[bool | None] = [None] * len(pairs)
+    for jobs, batch in _batches(pairs, signature):
+        flags = np.bincount(batch.job_of_row, batch.run(1)[:, 0], len(jobs)) > 0
+        for i, flag in zip(jobs, flags.tolist(), strict=True):
+            found[i] = flag
+    return [
+        _differs(*pair) if flag is None else flag for pair, flag in zip(pairs, found, strict=True)
+    ]
+
+
+def _differs(x: Value, y: Value) -> bool:
+    x, y = x.ready(), y.ready()
+    if x.numel <= CHUNK:
+        return not torch.equal(bits(x.load()), bits(y.load().to(x.device)))
+    pieces = ((x.piece(box), y.piece(box).to(x.device)) for box in chunks(x))
+    return any(not torch.equal(bits(a), bits(b)) for a, b in pieces)
+
+
+def distances(pairs: Sequence[Pair], advance: Callable[[float], None]) -> list[Distance]:
+    """The distance of each pair. `advance` hears how many elements are done."""
+    found: dict[int, Distance] = {}
+    for jobs, batch in _batches(pairs, _sums):
+        totals = _total(batch.run(6), batch.job_of_row, len(jobs))
+        found.update(zip(jobs, totals, strict=True))
+    left = sum(pair[0].numel for i, pair in enumerate(pairs) if i not in found)
+    for i, (x, y) in enumerate(pairs):
+        if i not in found:
+            found[i] = _in_pieces(x.ready(), y.ready(), left)
+        advance(x.numel)
+    return [found[i] for i in range(len(pairs))]
+
+
+def _sums(x: Value, y: Value) -> Sums | None:
+    return Sums(x.dtype, y.dtype) if x.dtype in FLOATS and y.dtype in FLOATS else None
+
+
+def _batches(
+    pairs: Sequence[Pair], signature_of: Callable[[Value, Value], Signature | None]
+) -> Iterator[tuple[list[int], Batch]]:
+    groups: dict[tuple[torch.dtype, torch.dtype], list[int]] = {}
+    for i, (x, y) in enumerate(pairs):
+        if type(x) is Memory and type(y) is Memory and x.direct and y.direct:
+            if x.strides == y.strides:
+                groups.setdefault((x.dtype, y.dtype), []).append(i)
+    for jobs in groups.values():
+        columns = list(zip(*(pairs[i] for i in jobs), strict=True))
+        signature, size = signature_of(*pairs[jobs[0]]), sum(x.numel for x in columns[0])
+        if kernel := signature and compiler.kernel_for(signature, size, len(jobs)):
+            yield jobs, Batch(kernel, columns)
+
+
+def _in_pieces(x: Value, y: Value, all_elements: int) -> Distance:
+    signature = _sums(x, y) if x.device.type == y.device.type == "cpu" else None
+    kernel = signature and compiler.kernel_for(signature, all_elements, 1)
+    pieces = list(enumerate(boxes(x.shape, CHUNK) if kernel else chunks(x)))
+    rows = np.zeros((len(pieces), 6))
+
+    def measure(numbered: tuple[int, Box]) -> None:
+        n, box = numbered
+        a, b = x.piece(box), y.piece(box).to(x.device)
+        if kernel:
+            columns = [[Memory(t.resolve_neg().contiguous())] for t in (a, b)]
+            rows[n] = Batch(kernel, columns).run(6).sum(0)
+        elif a.numel():
+            rows[n] = _by_torch(a, b)
+
+    each(measure, pieces, parallel=bool(kernel) and isinstance(x, Extent) and isinstance(y, Extent))
+    return _total(rows, np.zeros(len(rows), np.int64), 1)[0]
+
+
+def _by_torch(a: Tensor, b: Tensor) -> list[float]:
+    x, y = (wide(t).flatten() for t in (a, b))
+    if a.dtype == b.dtype:
+        changed = (bits(a) != bits(b)).reshape(len(x), -1).any(1).to(x.device)
+    else:
+        changed = (x != y) & ~(x.isnan() & y.isnan())
+    d = y - x
+    counts = changed | ~d.isnan()
+    x, y, d = (torch.where(counts, t, 0).to(d.dtype) for t in (x, y, d))
+    products = [torch.vdot(p, q).real for p, q in ((d, d), (x, x), (y, y), (x, y))]
+    return torch.stack([changed.sum().double(), d.abs().max(), *products]).tolist()
+
+
+def _total(rows: Any, job_of_row: Any, jobs: int) -> list[Distance]:
+    totals = np.stack([np.bincount(job_of_row, column, jobs) for column in rows.T], 1).astype(float)
+    totals[:, 1] = 0
+    np.fmax.at(totals[:, 1], job_of_row, rows[:, 1])
+    totals[np.isnan(totals[:, 2]), 1] = math.nan
+    return [Distance(*row) for row in totals.tolist()]

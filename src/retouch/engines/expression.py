@@ -1,0 +1,124 @@
+"""A program bound to the operands of one tensor, and its evaluation by torch operations."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from retouch.formula.dtypes import Typed
+from retouch.formula.nodes import Number
+from retouch.formula.ops import OPERATIONS
+from retouch.stores.values import Box, Shape, Value
+
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class Constant(Value):
+    """A number. A prepared write runs again with another, by setting `number`."""
+
+    __slots__ = ("dtype", "number", "shape")
+
+    def __init__(self, number: Number) -> None:
+        self.number, self.shape = number, ()
+        self.dtype = _NUMBER_DTYPES.get(type(number), torch.complex128)
+
+    @property
+    def identity(self) -> Hashable:
+        """The number's text, which tells -0 from 0."""
+        return repr(self.number)
+
+    def piece(self, box: Box) -> Tensor:
+        """A 0-d tensor."""
+        return torch.tensor(self.number, dtype=self.dtype, device="cpu")
+
+
+class Expression(Value):
+    """Element-wise steps over operands that have this shape or are 0-d."""
+
+    __slots__ = ("_device", "dtype", "operands", "program", "shape")
+
+    def __init__(
+        self, program: Typed, operands: Sequence[Value], shape: Shape, device: torch.device
+    ) -> None:
+        self.program, self.operands, self.shape, self._device = program, operands, shape, device
+        self.dtype = program.result
+
+    @property
+    def device(self) -> torch.device:
+        """Where the steps run."""
+        return self._device
+
+    @property
+    def identity(self) -> Hashable:
+        """The steps and what they read."""
+        return self.program, *(operand.identity for operand in self.operands)
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        """The operands."""
+        return self.operands
+
+    def piece(self, box: Box) -> Tensor:
+        """Evaluate one box."""
+        return evaluate(self.program, lambda i: part(self.operands[i], box), self._device)
+
+    def ready(self) -> Value:
+        """The same steps over ready operands."""
+        operands = [operand.ready() for operand in self.operands]
+        return Expression(self.program, operands, self.shape, self._device)
+
+
+class Rounded(Value):
+    """A value as it reads once it is stored in a tensor of this shape and dtype."""
+
+    def __init__(self, value: Value, shape: Shape, dtype: torch.dtype) -> None:
+        self.value, self.shape, self.dtype = value, shape, dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the value."""
+        return self.value.device
+
+    @property
+    def identity(self) -> Hashable:
+        """The value's, with the shape and dtype."""
+        return self.value.identity, self.shape, self.dtype
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        """The value."""
+        return (self.value,)
+
+    def piece(self, box: Box) -> Tensor:
+        """Convert one box."""
+        result = part(self.value, box).to(self.dtype)
+        return result if self.value.shape else result.expand(self.shape)[box]
+
+    def ready(self) -> Value:
+        """The same over a ready value."""
+        return Rounded(self.value.ready(), self.shape, self.dtype)
+
+
+def rounded(value: Value, shape: Shape, dtype: torch.dtype) -> Value:
+    """`value` with this shape and dtype."""
+    return value if value.dtype == dtype and value.shape == shape else Rounded(value, shape, dtype)
+
+
+def part(value: Value, box: Box) -> Tensor:
+    """A box of a value; a 0-d value stands for any box."""
+    return value.piece(box) if value.shape else value.load()
+
+
+def evaluate(program: Typed, operand: Callable[[int], Tensor], device: torch.device) -> Tensor:
+    """Run the steps. Operands are read at first use, and everything is dropped after its last."""
+    last_use = {i: n for n, (_, args) in enumerate(program.steps) for i in args}
+    first_result = max(last_use) + 2 - len(program.steps)
+    live: dict[int, Tensor] = {}
+    for n, ((name, args), dtype) in enumerate(zip(program.steps, program.dtypes, strict=True)):
+        live.update({i: operand(i) for i in args if i not in live})
+        condition = [live[args[0]].to(device)] if name == "where" else []
+        given = [live[i].to(dtype).to(device) for i in args[len(condition) :]]
+        result = OPERATIONS[name].eager(*condition, *given)
+        live = {i: tensor for i, tensor in live.items() if last_use[i] > n}
+        live[first_result + n] = result
+    return result

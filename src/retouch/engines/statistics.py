@@ -1,0 +1,119 @@
+"""Read-only scans of one value, a chunk at a time."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from retouch.base.errors import RetouchTypeError
+from retouch.base.tables import dtype_name
+from retouch.engines.reference import chunks
+from retouch.stores.values import Value
+
+
+def pieces(value: Value) -> Iterator[Tensor]:
+    """The value's chunks, flat and never empty."""
+    value = value.ready()
+    return (value.piece(box).reshape(-1) for box in chunks(value) if value.numel)
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """A tensor in float64 or complex128."""
+    if tensor.dtype == torch.float4_e2m1fn_x2:
+        tensor = tensor.view(torch.uint8)  # packed pairs, which torch cannot convert
+    place = tensor.cpu() if tensor.is_mps else tensor  # Metal has no float64
+    return place.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def statistic(name: str, value: Value, q: float) -> float | complex:
+    """The "mean", "std", "norm" or "quantile" of all elements."""
+    if name == "quantile":
+        return _quantile(value.ready(), q)
+    if name == "norm":
+        return math.sqrt(sum(torch.vdot(x, x).real.item() for x in map(wide, pieces(value))))
+    count, mean, squares = 0, 0.0, 0.0
+    for x in map(wide, pieces(value)):
+        local = x.mean().item()
+        if name == "std":
+            x = x - local
+            between = abs(local - mean) ** 2 * count * len(x) / (count + len(x))
+            squares += torch.vdot(x, x).real.item() + between
+        mean = (mean * count + local * len(x)) / (count + len(x))
+        count += len(x)
+    # Torch gives NaN for one element, which would poison noise scaled by it.
+    return mean if name == "mean" else math.sqrt(squares / max(count - 1, 1))
+
+
+def _quantile(value: Value, q: float) -> float:
+    """Linear interpolation, as in torch, but at any size and without sorting a copy."""
+    if value.dtype.is_complex:
+        raise RetouchTypeError("complex numbers have no quantile; use abs(w).quantile(q).")
+    exact = (
+        torch.float32
+        if value.dtype.itemsize <= 2 or value.dtype == torch.float32
+        else torch.float64
+    )
+    if not value.numel or any(bool(x.to(exact).isnan().any()) for x in pieces(value)):
+        return math.nan
+    rank, share = divmod(q * (value.numel - 1), 1)
+    low = _select(value, exact, int(rank))
+    high = _select(value, exact, int(rank) + 1) if share else low
+    return low if low == high else low + (high - low) * share
+
+
+def _select(value: Value, exact: torch.dtype, rank: int) -> float:
+    """The element of a given rank, found sixteen bits at a time."""
+    if value.numel <= 1 << 16:
+        return float(value.load().to(exact).flatten().kthvalue(rank + 1).values)
+    size = 8 * exact.itemsize
+    integer = torch.int32 if size == 32 else torch.int64
+
+    def ordered(raw: Tensor) -> Tensor:
+        """Float bits as integers in the floats' order, and back again."""
+        return raw ^ ((raw >> (size - 1)) & torch.iinfo(integer).max)
+
+    prefix = 0
+    for shift in range(size - 16, -1, -16):
+        top = shift == size - 16
+        counts = torch.zeros(1 << 16, dtype=torch.int64, device="cpu")
+        for x in pieces(value):
+            keys = ordered(x.to(exact).view(integer)) >> shift
+            digits = keys + (1 << 15) if top else keys[keys >> 16 == prefix] & 0xFFFF
+            counts += torch.bincount(digits, minlength=1 << 16).cpu()
+        digit = int(torch.searchsorted(counts.cumsum(0), rank, right=True))
+        rank -= int(counts[:digit].sum())
+        prefix = digit - (1 << 15) if top else prefix << 16 | digit
+    return float(ordered(torch.tensor(prefix, dtype=integer, device="cpu")).view(exact))
+
+
+def limits(dtype: torch.dtype) -> tuple[float, float]:
+    """The least and the greatest number that a dtype takes without overflow."""
+    if dtype == torch.bool:
+        return 0, 1
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    info = torch.finfo(dtype)
+    slack = 1 + info.eps / 4  # just under half a unit, which still rounds to the largest value
+    return info.min * slack, info.max * slack
+
+
+def misfit(value: Value, dtype: torch.dtype) -> str | None:
+    """Describe an element that would overflow `dtype`, or lose a fraction in it."""
+    low, high = limits(dtype)
+    floats = dtype.is_floating_point or dtype.is_complex
+    has_infinity = floats and not dtype_name(dtype).endswith(("fn", "fnuz", "fnu"))
+    for x in pieces(value):
+        x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+        if x.dtype not in (torch.float32, torch.float64, torch.int64):
+            x = x.float() if x.is_floating_point() else x.long() if x.itemsize < 8 else x.double()
+        if not floats and x.is_floating_point() and bool((odd := x != x.round()).any()):
+            return f"{x[odd][0].item():g} is not a whole number"
+        extremes = [end.item() for end in x.aminmax()]
+        if floats and not all(map(math.isfinite, extremes)):
+            kept = x.nan_to_num(1, 1, 1) if has_infinity else torch.where(x.isnan(), 1, x)
+            extremes = [end.item() for end in kept.aminmax()]
+        for end in extremes:
+            if not low <= end <= high:
+                return f"{end:g} does not fit in {dtype_name(dtype)}"
+    return None

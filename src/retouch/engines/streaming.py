@@ -1,0 +1,126 @@
+"""Writes that read from or go to files: a piece at a time, on several threads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from retouch.engines.expression import Constant
+from retouch.engines.fused import compiler
+from retouch.engines.fused.batch import Batch
+from retouch.engines.fused.signatures import Assign, assignment, kind_of, program_of
+from retouch.engines.noise import GROUP, Stream
+from retouch.engines.task import Task
+from retouch.engines.threads import each
+from retouch.stores.files.extent import Extent, at_address
+from retouch.stores.memory import Memory
+from retouch.stores.values import Value
+
+BYTES = 1 << 23  # in one read, write or copy
+WINDOW = 2048 * GROUP  # elements of one fused window, which stays in the cache
+WINDOW_BYTES = 1 << 24  # for all of a window's operands together
+PER_TASK = 1 << 28  # bytes between reports of progress
+
+Piece = Callable[[], object]
+
+
+def tasks(
+    targets: Sequence[Value], values: Sequence[Value], jobs: Sequence[int]
+) -> tuple[list[Task], list[int]]:
+    """Tasks for the jobs that can stream, and the jobs that are left for the torch engine."""
+    signatures = {i: _signature(targets[i], values[i]) for i in jobs}
+    totals: dict[Assign, int] = {}
+    for i, signature in signatures.items():
+        if signature:
+            totals[signature] = totals.get(signature, 0) + targets[i].numel
+    kernels = {s: compiler.kernel_for(s, total, 1) for s, total in totals.items()}
+    found, rest = [], []
+    group, pieces, size = list[int](), list[Iterator[Piece]](), 0
+    for i, signature in signatures.items():
+        target, value = targets[i], values[i]
+        if _is_byte_copy(target, value):
+            pieces.append(_byte_pieces(target, value))
+        elif signature and (kernel := kernels[signature]):
+            pieces.append(_windows(kernel, target, value))
+        else:
+            rest.append(i)
+            continue
+        group.append(i)
+        size += target.nbytes
+        if size >= PER_TASK:
+            found.append(Task(group, partial(_run, pieces, size)))
+            group, pieces, size = [], [], 0
+    return [*found, Task(group, partial(_run, pieces, size))] if group else found, rest
+
+
+def _run(jobs: list[Iterator[Piece]], size: int) -> None:
+    pieces = [piece for job in jobs for piece in job]
+    # Tiny pieces would only fight over the interpreter's lock.
+    each(lambda piece: piece(), pieces, parallel=size > len(pieces) << 15)
+
+
+def _in_order(value: Value) -> bool:
+    """Whether a value's elements lie in index order, in a file or in CPU memory."""
+    return isinstance(value, Extent) or (
+        isinstance(value, Memory) and value.direct and value.strides is None
+    )
+
+
+def _is_byte_copy(target: Value, value: Value) -> bool:
+    alike = target.dtype == value.dtype and target.shape == value.shape
+    return alike and _in_order(target) and _in_order(value)
+
+
+def _byte_pieces(target: Any, value: Any) -> Iterator[Piece]:
+    total = target.nbytes
+    for at in range(0, total, BYTES):
+        n = min(BYTES, total - at)
+        if isinstance(target, Memory):
+            yield partial(
+                value.file.read_into, at_address(target.address + at, n), value.offset + at
+            )
+        elif isinstance(value, Memory):
+            yield partial(target.file.write, at_address(value.address + at, n), target.offset + at)
+        else:
+            yield partial(
+                target.file.copy_from, value.file, value.offset + at, target.offset + at, n
+            )
+
+
+def _signature(target: Value, value: Value) -> Assign | None:
+    if not _in_order(target) or _is_byte_copy(target, value):
+        return None
+    program, operands = program_of(value)
+    for operand in operands:
+        readable = _in_order(operand) or isinstance(operand, Stream)
+        if not (isinstance(operand, Constant) or (readable and operand.shape == target.shape)):
+            return None
+    return assignment(program, target.dtype, tuple(map(kind_of, operands)))
+
+
+def window_of(value: Any, start: int, stop: int) -> Any:
+    """Consecutive elements of an operand, in memory."""
+    if isinstance(value, Extent):
+        return Memory(value.run(start, stop))
+    return Memory(value.load().view(-1)[start:stop]) if isinstance(value, Memory) else value
+
+
+def _windows(kernel: compiler.Kernel, target: Value, value: Value) -> Iterator[Piece]:
+    operands = program_of(value)[1]
+    width = sum(operand.dtype.itemsize for operand in operands if isinstance(operand, Extent))
+    step = min(WINDOW, WINDOW_BYTES // max(width, 1) // GROUP * GROUP)
+
+    def window(start: int, stop: int) -> None:
+        if isinstance(target, Extent):
+            out = Memory(torch.empty(stop - start, dtype=target.dtype, device="cpu"))
+        else:
+            out = window_of(target, start, stop)
+        columns = [[out], *([window_of(operand, start, stop)] for operand in operands)]
+        Batch(kernel, columns, start).run(parallel=False)
+        if isinstance(target, Extent):
+            offset = target.offset + start * target.itemsize
+            target.file.write(at_address(out.address, out.nbytes), offset)
+
+    for start in range(0, target.numel, step):
+        yield partial(window, start, min(start + step, target.numel))

@@ -1,0 +1,130 @@
+"""A formula is a graph of nodes; a program is that graph laid out in order."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+Number = bool | int | float | complex
+Step = tuple[str, tuple[int, ...]]  # an operation, and positions among leaves, then results
+Steps = tuple[Step, ...]
+
+
+class Node:
+    """Nodes compare by identity, so a shared subformula is computed once."""
+
+
+@dataclass(eq=False)
+class Const(Node):
+    """A number."""
+
+    value: Number
+
+
+@dataclass(eq=False)
+class Given(Node):
+    """One tensor, the same for every name."""
+
+    value: Any
+
+
+@dataclass(eq=False)
+class Ref(Node):
+    """A set of named tensors, and the writes that retouch has made since the node was built."""
+
+    view: Any
+    written: Any = None
+
+
+@dataclass(eq=False)
+class Noise(Node):
+    """Standard normal or uniform noise."""
+
+    kind: Literal["normal", "uniform"]
+    seed: int
+    explicit: bool
+
+
+@dataclass(eq=False)
+class Op(Node):
+    """An element-wise operation."""
+
+    name: str
+    args: tuple[Node, ...] = field(repr=False)
+
+
+@dataclass(eq=False)
+class Whole(Node):
+    """A node that needs whole tensors; its arguments are programs of their own."""
+
+    args: tuple[Node, ...]
+
+    @cached_property
+    def programs(self) -> list["Program"]:
+        """One for each argument."""
+        return [Program(arg) for arg in self.args]
+
+
+@dataclass(eq=False)
+class Stat(Whole):
+    """One number per tensor."""
+
+    name: str
+    q: float = 0.0
+
+
+@dataclass(eq=False)
+class Map(Whole):
+    """A user's function."""
+
+    function: Callable[..., Any]
+
+
+class Program:
+    """The leaves and steps of a formula. Without steps, the result is the only leaf."""
+
+    def __init__(self, root: Node) -> None:
+        self.leaves: list[Node] = []
+        ops: list[Op] = []
+        seen: set[Node] = set()
+        # Not recursive: a sum of a thousand checkpoints is a thousand levels deep.
+        stack = [(root, False)]
+        while stack:
+            node, expanded = stack.pop()
+            if expanded and isinstance(node, Op):
+                ops.append(node)
+            elif node not in seen:
+                seen.add(node)
+                if isinstance(node, Op):
+                    stack.append((node, True))
+                    # A condition goes last, so that the first leaf is one of the values.
+                    args = (*node.args[1:], node.args[0]) if node.name == "where" else node.args
+                    stack += [(arg, False) for arg in reversed(args)]
+                else:
+                    self.leaves.append(node)
+        place = {node: i for i, node in enumerate((*self.leaves, *ops))}
+        self.steps: Steps = tuple((op.name, tuple(place[arg] for arg in op.args)) for op in ops)
+        self.everything = list(self._walk())
+        self.refs = [node for node in self.everything if isinstance(node, Ref)]
+
+    def _walk(self) -> Iterator[Node]:
+        for leaf in self.leaves:
+            yield leaf
+            if isinstance(leaf, Whole):
+                for program in leaf.programs:
+                    yield from program.everything
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the formula is just one set of tensors."""
+        return not self.steps and isinstance(self.leaves[0], Ref)
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether the result can hold values that no operand holds."""
+        return computes(self.steps) or isinstance(self.leaves[0], Noise | Whole)
+
+
+def computes(steps: Steps) -> bool:
+    """Whether steps do more than choose between values."""
+    return any(name != "where" for name, _ in steps)
