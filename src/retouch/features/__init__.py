@@ -1,0 +1,1 @@
+"""What users call, each composed from views and plans."""

@@ -1,0 +1,146 @@
+"""What differs between two sets of weights."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from retouch.base.names import brief, count, quote
+from retouch.base.progress import progress
+from retouch.base.tables import Table, Tabular, percent
+from retouch.engines.distance import Distance, distances
+from retouch.plan.view import View
+from retouch.stores.regions import region
+from retouch.stores.store import no_match
+from retouch.stores.values import Shape, Value
+from retouch.views.weights import view_of
+
+
+@dataclass(frozen=True)
+class Change:
+    """How one tensor differs from `a` to `b`."""
+
+    elements: int
+    changed: int  # elements whose bits differ; whose values differ, if the dtypes do
+    share: float  # changed / elements
+    max_abs: float  # max |b - a|
+    relative: float  # norm(b - a) / norm(a)
+    cosine: float
+
+    def __bool__(self) -> bool:
+        return self.changed > 0
+
+
+def _change(elements: int, d: Distance) -> Change:
+    if not d.changed:
+        return Change(elements, 0, 0.0, 0.0, 0.0, 1.0)
+    scale = math.sqrt(d.xx) * math.sqrt(d.yy)
+    cosine = min(max(d.xy / scale, -1.0), 1.0) if scale else float(d.xx == d.yy)
+    relative = math.sqrt(d.dd / d.xx) if d.xx else d.dd and math.inf * d.dd
+    return Change(elements, int(d.changed), d.changed / elements, d.largest, relative, cosine)
+
+
+@dataclass(frozen=True, repr=False)
+class Diff(Tabular):
+    """Falsy if both sides are bit-identical. `d[name]` is a tensor's `Change`."""
+
+    tensors: dict[str, Change]  # every name that both sides have with one shape
+    added: list[str]  # only in b
+    removed: list[str]  # only in a
+    reshaped: dict[str, tuple[Shape, Shape]]
+    retyped: dict[str, tuple[str, str]]
+
+    @property
+    def changed(self) -> list[str]:
+        """The names of the tensors whose values differ."""
+        return [name for name, change in self.tensors.items() if change]
+
+    def __bool__(self) -> bool:
+        return bool(self.changed or self.added or self.removed or self.reshaped or self.retyped)
+
+    def __getitem__(self, name: str) -> Change:
+        if name not in self.tensors:
+            raise no_match(
+                f"{quote(str(name))} is not on both sides with one shape", str(name), self.tensors
+            )
+        return self.tensors[name]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain data."""
+        return {"same": not self, "changed": self.changed, **asdict(self)}
+
+    def summary(self) -> str:
+        """The counts, and the tensors that were added, removed, reshaped or retyped."""
+        if not self:
+            return f"identical: {count(len(self.tensors), 'tensor')}"
+        lines = [f"{len(self.changed):,} of {count(len(self.tensors), 'tensor')} changed"]
+        for label, names in ("added", self.added), ("removed", self.removed):
+            lines += [f"{label}: {brief(names, 12)}"] * bool(names)
+        for label, pairs in ("reshaped", self.reshaped), ("retyped", self.retyped):
+            groups: dict[Any, list[str]] = {}
+            for name, pair in pairs.items():
+                groups.setdefault(pair, []).append(name)
+            lines += [f"{label} {a} -> {b}: {brief(names)}" for (a, b), names in groups.items()]
+        return "\n".join(lines)
+
+    def table(self) -> Table:
+        """One row for each changed tensor."""
+        rows = [
+            (name, percent(c.share), f"{c.max_abs:.3g}", f"{c.relative:.3g}", f"{c.cosine:.6f}")
+            for name, c in self.tensors.items()
+            if c
+        ]
+        header = "name", "changed", "max abs", "relative", "cosine"
+        return Table(header, rows, self.summary(), right=header[1:])
+
+
+def _values(view: View, other: View) -> dict[str, Value]:
+    """A view's values, under the names that the other side uses for them."""
+    listing, theirs = view.store.listing(), other.store.listing()
+    found = {}
+    for slot in view.slots(listing):
+        twin = theirs.find(slot.name) or theirs.find(slot.key)
+        if twin is None and not slot.persistent:
+            continue  # never saved, so its absence from a file is no difference
+        raw_only = twin is None and slot.raws and all(theirs.find(r.key) for r in slot.leaves())
+        for part in slot.leaves() if raw_only else (slot,):
+            name = part.key if part.key in theirs.all and part.name not in theirs.all else part.name
+            found[name] = region(part.name, part.source(), view.index)
+    return found
+
+
+def diff(a: Any, b: Any) -> Diff:
+    """Compare two of anything that `rt.weights` takes, tensor by tensor.
+
+    >>> import torch, retouch as rt
+    >>> d = rt.diff({"x": torch.tensor([3.0, 4.0])}, {"x": torch.tensor([3.0, 5.0])})
+    >>> d
+    name  changed  max abs  relative    cosine
+    x         50%        1       0.2  0.994692
+    1 of 1 tensor changed
+    >>> d.changed, d["x"].max_abs
+    (['x'], 1.0)
+    """
+    views = view_of(a), view_of(b)
+    old, new = _values(*views), _values(*reversed(views))
+    # A file stores a tied tensor once, and the other side may list every name.
+    for view, mine, theirs in (views[0], old, new), (views[1], new, old):
+        for name, group in view.store.listing().ties.items():
+            twin = next((slot.name for slot in group if slot.name in theirs), None)
+            if name in mine and name not in theirs and twin:
+                theirs[name] = theirs[twin]
+    both = {name: (value, new[name]) for name, value in old.items() if name in new}
+    keys = {name: (x.identity, y.identity) for name, (x, y) in both.items() if x.shape == y.shape}
+    pairs = {key: both[name] for name, key in keys.items()}
+    with progress("comparing", sum(x.numel for x, _ in pairs.values())) as advance:
+        found = dict(zip(pairs, distances(list(pairs.values()), advance), strict=True))
+    return Diff(
+        {name: _change(old[name].numel, found[key]) for name, key in keys.items()},
+        added=[name for name in new if name not in old],
+        removed=[name for name in old if name not in new],
+        reshaped={
+            n: (tuple(x.shape), tuple(y.shape)) for n, (x, y) in both.items() if n not in keys
+        },
+        retyped={
+            n: (x.dtype_name, y.dtype_name) for n, (x, y) in both.items() if x.dtype != y.dtype
+        },
+    )

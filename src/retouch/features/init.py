@@ -1,0 +1,164 @@
+"""Initialisation by rules."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retouch.base.errors import Problems, RetouchTypeError
+from retouch.base.names import as_selector, compress, count
+from retouch.base.seeding import seeded
+from retouch.base.tables import Table, Tabular
+from retouch.engines.distance import differing
+from retouch.engines.noise import derive
+from retouch.formula.nodes import Program
+from retouch.plan.alignment import Alignment
+from retouch.plan.assignment import uncovered
+from retouch.plan.binding import Binder, result_value
+from retouch.plan.view import View
+from retouch.plan.write import Entry, Write
+from retouch.stores.memory import Memory, empty
+from retouch.stores.regions import region
+from retouch.stores.slot import Slot
+from retouch.stores.slots.plain import Plain
+from retouch.stores.slots.refused import Absent
+from retouch.stores.store import Listing
+from retouch.stores.values import Value
+from retouch.views.formula import Arithmetic, checked_seed, node_of
+from retouch.views.weights import select, view_of
+
+
+@dataclass(frozen=True, repr=False)
+class InitReport(Tabular):
+    """Which tensors the rules wrote, and which they did not."""
+
+    written: list[str]
+    untouched: list[str]
+
+    def table(self) -> Table:
+        """The tensors that no rule touched."""
+        footer = (
+            f"{count(len(self.written), 'tensor')} initialised, {len(self.untouched):,} untouched"
+        )
+        return Table(["untouched"], [[pattern] for pattern in compress(self.untouched)], footer)
+
+
+def init(
+    model: Any,
+    rules: Mapping[Any, Any] | Iterable[tuple[Any, Any]],
+    *,
+    seed: int | None = None,
+    device: torch.device | str | None = None,
+) -> InitReport:
+    """Initialise tensors by rules, all or none. A later rule wins.
+
+    `rules` maps selectors to a number, a formula or an in-place function of a tensor. `seed`
+    governs the functions, and noise that has no seed of its own. With `device`, tensors on the
+    meta device are materialised there, and each of them needs a rule.
+
+    >>> import torch, retouch as rt
+    >>> from torch import nn
+    >>> net = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    >>> rt.init(net, {(nn.Linear, "*.weight"): nn.init.orthogonal_, "*.bias": 0}, seed=0).untouched
+    ['1.weight']
+    """
+    pairs = _pairs(rules)
+    seed = None if seed is None else checked_seed(seed)
+    view = view_of(model)
+    listing, problems = view.store.listing(), Problems()
+    fresh = _materialised(view, listing, device)
+    taken: set[str] = set()
+    entries: list[Entry] = []
+    for selector, rule in reversed(pairs):
+        part = select(view, selector)
+        slots = [s for s in part.slots(listing) if listing.first_name(s) not in taken]
+        if isinstance(rule, Program):
+            alignment = Alignment(part, listing, Binder(rule, seed), problems)
+            slots = [slot for slot in slots if alignment.operands(slot) is not None]
+            stand_ins = [fresh.get(listing.first_name(slot), slot) for slot in slots]
+            entries += alignment.entries(uncovered(stand_ins, part, listing, rule))
+        else:
+            mixed = not all(slot.buffer for slot in part.slots(listing))
+            slots = listing.distinct(slot for slot in slots if not (mixed and slot.buffer))
+            for slot in uncovered(slots, part, listing, Program(node_of(0))):
+                name = listing.first_name(slot)
+                target = fresh.get(name, slot)
+                if name in fresh:  # so that what the function leaves out shows
+                    target.peek().fill_(torch.nan if target.value.dtype.is_floating_point else 0)
+                entries.append(Entry(target, _call(rule, target, part, seed, name), part.index))
+                if name in fresh and bool(entries[-1].value.load().isnan().any()):
+                    problems.add(_UNDEFINED, slot.name, "", "Its rule must set every element.")
+        taken.update(map(listing.first_name, slots))
+    for name in fresh:
+        if name not in taken:
+            problems.add(_UNDEFINED, name, "", lambda names: f"Add rules for {as_selector(names)}.")
+    Write(view.store, listing, entries, problems).commit("initialised")
+    for name, stand_in in fresh.items():
+        _adopt(listing.all[name], stand_in.memory.tensor)
+    names = {slot.name: listing.first_name(slot) in taken for slot in view.slots(listing)}
+    return InitReport([n for n in names if names[n]], [n for n in names if not names[n]])
+
+
+_UNDEFINED = "on the meta device that would stay undefined"
+
+
+def _pairs(rules: Any) -> list[tuple[Any, Any]]:
+    try:
+        pairs = list(rules.items() if isinstance(rules, Mapping) else map(tuple, rules))
+        return [
+            (
+                selector,
+                rule
+                if callable(rule) and not isinstance(rule, Arithmetic)
+                else Program(node_of(rule)),
+            )
+            for selector, rule in pairs
+        ]
+    except (TypeError, ValueError) as error:
+        raise RetouchTypeError(
+            f'rules map selectors to values, as in {{"*.bias": 0}}; {error}'
+        ) from None
+
+
+def _materialised(view: View, listing: Listing, device: Any) -> dict[str, Plain]:
+    """New memory for each meta tensor, which the model adopts only once all is written."""
+    fresh = {}
+    for slot in listing.distinct(view.slots(listing)) if device is not None else ():
+        offloaded = slot.site and hasattr(slot.site.module, "_hf_hook")
+        if isinstance(slot, Absent) and slot.held.is_meta and not offloaded:
+            name = listing.first_name(slot)
+            tensor = empty((slot.value.shape, slot.value.dtype, torch.device(device), None))
+            fresh[name] = Plain(name, tensor, slot.buffer)
+    return fresh
+
+
+def _adopt(slot: Slot, tensor: Tensor) -> None:
+    """Swap contents, so that the Parameter object, its ties and its attributes all stay."""
+    assert isinstance(slot, Absent)
+    held = slot.held
+    new = nn.Parameter(tensor, held.requires_grad) if isinstance(held, nn.Parameter) else tensor
+    vars(new).update(vars(held))
+    torch.utils.swap_tensors(held, new)
+
+
+def _call(
+    function: Callable[[Tensor], Any], slot: Slot, part: View, seed: int | None, name: str
+) -> Value:
+    """Run a function on a copy; with a seed, on generators that are put back afterwards."""
+    with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+        old = region(name, slot.source(), part.index).ready()
+        copy = old.load().clone(memory_format=torch.contiguous_format)
+        if seed is not None:
+            stack.enter_context(seeded(derive(seed, name), copy.device))
+        result = function(copy)
+        separate = (
+            isinstance(result, Tensor)
+            and not Memory(copy).address <= result.data_ptr() < Memory(copy).end
+        )
+        # A function such as torch.randn_like returns its result instead of writing it.
+        if separate and copy.numel() and not differing([(Memory(copy), old)])[0]:
+            return result_value(result, f"the rule for {name}")
+    return Memory(copy)

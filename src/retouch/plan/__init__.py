@@ -1,0 +1,1 @@
+"""From names and a formula to a checked write, and the one path that carries it out."""

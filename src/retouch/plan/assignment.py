@@ -1,0 +1,137 @@
+"""`target = formula`: plan it, or run again the plan made for the same tensors last time."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from retouch.base import private
+from retouch.base.errors import Problems, RetouchValueError
+from retouch.engines.expression import Constant
+from retouch.formula.nodes import Const, Given, Map, Program, Ref, Stat
+from retouch.plan.alignment import Alignment
+from retouch.plan.binding import Binder, weights_of
+from retouch.plan.view import View
+from retouch.plan.write import Prepared, Write, observer
+from retouch.stores.memory import Memory, is_dense
+from retouch.stores.slot import Slot
+from retouch.stores.store import Listing
+
+MOST_PLANS = 32  # for each listing
+
+
+class _Remembered(NamedTuple):
+    prepared: Prepared
+    constants: list[Constant]
+
+
+def assign(target: View, program: Program, *, strict: bool = False) -> None:
+    """Write a formula into a view: all of it, or nothing."""
+    listing = target.store.listing()
+    key, numbers = _fingerprint(target, listing, program)
+    if known := listing.plans.get(key):
+        for constant, number in zip(known.constants, numbers, strict=True):
+            constant.number = number
+        known.prepared.run()
+        return
+    binder = Binder(program)
+    with widened(target, listing, program.is_arithmetic) as wider:
+        if wider is not listing:
+            key, listing, binder = None, wider, Binder(program)
+        write = _plan(target, listing, binder, strict)
+        write.problems.check()
+    prepared = write.commit()
+    if key and prepared and prepared.reusable and not (binder.read_values or write.read_values):
+        if len(listing.plans) >= MOST_PLANS:
+            listing.plans.clear()
+        constants = [*binder.constants.values(), *(weight for _, weight in binder.mean)]
+        listing.plans[key] = _Remembered(prepared, constants)  # type: ignore[arg-type]
+
+
+@contextmanager
+def widened(target: View, listing: Listing, arithmetic: bool) -> Iterator[Listing]:
+    """Let a 16-bit snapshot move to float32 for arithmetic, and move back if a check fails."""
+    undo = target.store.widen(target.slots(listing)) if arithmetic else None
+    try:
+        yield target.store.listing() if undo else listing
+    except BaseException:
+        if undo:
+            undo()
+        raise
+
+
+def _plan(target: View, listing: Listing, binder: Binder, strict: bool) -> Write:
+    problems = Problems()
+    alignment = Alignment(target, listing, binder, problems)
+    if not alignment.slots:
+        raise RetouchValueError("nothing was written: there are no tensors to write.")
+    entries = alignment.entries(uncovered(alignment.slots, target, listing, binder.program))
+    return Write(target.store, listing, entries, problems, strict=strict)
+
+
+def uncovered(
+    slots: Sequence[Slot], target: View, listing: Listing, program: Program
+) -> Sequence[Slot]:
+    """Leave out a tensor that is only another view of memory that the write covers anyway.
+
+    A transposed tie, or a pruned head on an embedding, must change once, under one name. That
+    holds when the formula reads nothing but the target; other operands must agree instead.
+    """
+    if (
+        not listing.sharing
+        or target.index
+        or any(ref.view.origin != target.origin for ref in program.refs)
+    ):
+        return slots
+    if any(isinstance(node, Given) for node in program.everything):
+        return slots
+    per_tensor = any(isinstance(node, Stat | Map) for node in program.everything)
+    order = {slot.name: n for n, slot in enumerate(slots)}
+
+    def covers(big: Slot, small: Slot, raw: Memory) -> bool:
+        outer = big.memory
+        if outer is None or big.name not in order or big is small or big.buffer > small.buffer:
+            return False
+        inside = outer.address <= raw.address and raw.end <= outer.end and outer.dtype == raw.dtype
+        if not (inside and (outer.strides is None or is_dense(outer.tensor))):
+            return False
+        if outer.numel == raw.numel:
+            return small.memory is None or (
+                order[big.name] < order[small.name] or big.buffer < small.buffer
+            )
+        return not per_tensor
+
+    def covered(slot: Slot) -> bool:
+        raw = slot.raws["_orig"] if slot.form == "Pruned" and not slot.memory else slot
+        memory = raw.memory
+        return bool(
+            memory and any(covers(big, slot, memory) for big in listing.sharing.get(raw.name, ()))
+        )
+
+    return [slot for slot in slots if not covered(slot)]
+
+
+def _fingerprint(target: View, listing: Listing, program: Program) -> tuple[Hashable, list[object]]:
+    """What a plan depends on, or None if it cannot be reused; and its constants."""
+    if target.index or observer.get() or private.freezing_was_used():
+        return None, []
+    serials = {id(target.store): listing.serial}
+    parts: list[Hashable] = [target.name_set, program.steps]
+    numbers: list[object] = []
+    for leaf in program.leaves:
+        if isinstance(leaf, Const):
+            parts.append(type(leaf.value))
+            numbers.append(leaf.value)
+        elif (
+            isinstance(leaf, Ref)
+            and not leaf.view.index
+            and not (leaf.written and leaf.written.writes)
+        ):
+            store = leaf.view.store
+            if id(store) not in serials:
+                serials[id(store)] = store.serial()
+            parts.append((serials[id(store)], leaf.view.name_set))
+        else:
+            return None, []
+    mean = weights_of(program)
+    parts += [program.leaves.index(ref) for ref, _ in mean]
+    return tuple(parts), numbers + [weight for _, weight in mean]

@@ -1,0 +1,144 @@
+"""The tensors that a view or a formula stands for, when there is no target to give them names."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from retouch.base.errors import Problems, RetouchKeyError, RetouchValueError
+from retouch.engines.expression import rounded
+from retouch.formula.dtypes import BOOL, FLOAT, kind
+from retouch.formula.nodes import Map, Program, Ref, Stat
+from retouch.plan.alignment import Alignment
+from retouch.plan.binding import Binder, Operands, read
+from retouch.plan.write import fits
+from retouch.stores.slot import Slot
+from retouch.stores.values import Lazy, Value
+
+
+class Results:
+    """A formula takes its names from its first operand, or from its gradients if it reads any."""
+
+    def __init__(self, program: Program, dtype: torch.dtype | None, *, saving: bool) -> None:
+        """`dtype` applies to floating-point tensors. `saving` keeps the first operand's dtypes."""
+        if not program.refs:
+            raise RetouchValueError(
+                "the formula has no tensors to take names and shapes from. Assign it instead: "
+                "s = rt.snapshot(model); s[...] = formula."
+            )
+        self.program, self.dtype, self.saving = program, dtype, saving
+        self.binder = Binder(program)
+        self.first = next((r for r in program.refs if r.view.store.of_gradients), program.refs[0])
+        self.listing = self.binder.listings[self.first]
+        self.problems = Problems()
+        self.alignment = Alignment(self.first.view, self.listing, self.binder, self.problems)
+        self._wholes = any(isinstance(node, Map | Stat) for node in program.everything)
+        self._shared: dict[object, Value] = {}
+
+    def all(self, verb: str) -> list[tuple[Slot, Value]]:
+        """Each of the first operand's slots with its value. Tied names get the same value."""
+        slots = self.alignment.slots
+        if self.program.is_copy:
+            pairs = [(slot, self.copy_of(slot)) for slot in slots if self._wanted(slot)]
+        else:
+            pairs = self._computed([slot for slot in slots if self._wanted(slot)])
+            self._check_leftovers()
+        self.problems.check(verb)
+        return pairs
+
+    def _wanted(self, slot: Slot) -> bool:
+        return slot.persistent or not self.saving
+
+    def copy_of(self, slot: Slot) -> Value:
+        """A slot of the first operand, in the dtype asked for."""
+        key = "copy", slot.identity
+        if key not in self._shared:
+            value = read(self.first, slot)
+            self._shared[key] = self._stored(slot, value, value.dtype)
+        return self._shared[key]
+
+    def _computed(self, slots: list[Slot]) -> list[tuple[Slot, Value]]:
+        values: dict[str, Value | None] = {}
+        for slot in slots:
+            found = self.alignment.operands(slot)
+            if found is not None:
+                key = self.listing.first_name(slot), self.binder.identity(found)
+                if key not in self._shared and (value := self._result(slot, found)):
+                    self._shared[key] = value
+                values[slot.name] = self._shared.get(key)
+        # Masks and statistics have no use for the buffers that the formula passed over.
+        like_weights = self.saving or all(
+            value and kind(value.dtype) != BOOL and value.shape == self._like(slot).shape
+            for slot in slots
+            if not slot.buffer and (value := values.get(slot.name))
+        )
+        kept = {
+            s.name: self.copy_of(s)
+            for s in slots
+            if s.buffer and like_weights and s.name not in values
+        }
+        values.update(kept)
+        return [(slot, value) for slot in slots if (value := values.get(slot.name))]
+
+    def _like(self, slot: Slot) -> Value:
+        return read(self.first, slot)
+
+    def _result(self, slot: Slot, found: Operands) -> Value | None:
+        like = self._like(slot)
+        if self.saving and self._wholes and not (slot.buffer and self.alignment.mixed):
+            if any(isinstance(node, Map) for node in self.program.everything):
+                dtype = self._wanted_dtype(like.dtype)
+                return Lazy(
+                    like.shape, dtype, self._later(slot, found, rounded(like, like.shape, dtype))
+                )
+        entry = self.alignment.entry(slot, found)
+        if entry is None:
+            return None
+        value = entry.value
+        if kind(value.dtype) == BOOL:
+            return value
+        natural = like.dtype
+        if not self.saving and kind(value.dtype) > kind(natural):
+            natural = (
+                torch.float32 if kind(value.dtype) == FLOAT and not value.shape else value.dtype
+            )
+        elif not self.saving and self.program.is_arithmetic and kind(natural) == FLOAT:
+            natural = torch.float64 if natural == torch.float64 else torch.float32
+        return self._stored(slot, value, natural)
+
+    def _later(self, slot: Slot, found: Operands, like: Value) -> Callable[[], Tensor]:
+        """A user's function runs when its tensor is written, so only one result is held at a time."""
+
+        def compute() -> Tensor:
+            entry = self.alignment.entry(slot, found)
+            if entry:
+                fits(slot.name, entry.value, like, self.problems)
+            self.problems.check("saved")
+            assert entry
+            return rounded(entry.value, like.shape, like.dtype).ready().load()
+
+        return compute
+
+    def _wanted_dtype(self, natural: torch.dtype) -> torch.dtype:
+        return self.dtype if self.dtype and natural.is_floating_point else natural
+
+    def _stored(self, slot: Slot, value: Value, natural: torch.dtype) -> Value:
+        result = rounded(value, value.shape, self._wanted_dtype(natural))
+        if result is not value:
+            fits(slot.name, value, result, self.problems)
+        return result
+
+    def _check_leftovers(self) -> None:
+        """Merging whole checkpoints must not drop a parameter that only a later one has."""
+        if self.first.view.names is not None or self.binder.on_gradients:
+            return
+        for ref, listing in self.binder.listings.items():
+            if ref.view.names is None and listing is not self.listing:
+                for slot in listing.listed:
+                    names = [tied.name for tied in listing.ties.get(slot.name, [slot])]
+                    if not slot.buffer and isinstance(
+                        self.binder.operands(names, [self.first]), Ref
+                    ):
+                        fix = "To leave them out, select the rest in that operand: b.each[a]."
+                        what = "missing from the first operand"
+                        self.problems.add(what, slot.name, "", fix, RetouchKeyError)

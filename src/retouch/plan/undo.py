@@ -1,0 +1,178 @@
+"""Copies of raw tensors, and the way back to them."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from retouch.base import private
+from retouch.base.errors import RetouchValueError
+from retouch.engines import dispatch
+from retouch.engines.distance import differing
+from retouch.plan.view import View
+from retouch.plan.write import Prepared
+from retouch.stores.memory import Memory, empty, layout_of, new_bytes, view
+from retouch.stores.regions import region
+from retouch.stores.slot import Slot
+from retouch.stores.slots.plain import Plain
+from retouch.stores.slots.refused import Absent, Refused
+from retouch.stores.values import Value
+from retouch.stores.wrappers import SHARDED
+
+POOLED = 1 << 20  # bytes; the allocator reuses smaller blocks by itself
+
+# Fresh pages cost several times the copy, so each model keeps its last block until it is gone.
+_spare: dict[int, list[Tensor]] = {}
+
+
+def _spare_blocks(anchor: object) -> list[Tensor]:
+    if id(anchor) not in _spare:
+        _spare[id(anchor)] = []
+        weakref.finalize(anchor, _spare.pop, id(anchor), None)
+    return _spare[id(anchor)]
+
+
+class Saved:
+    """What some views hold now: the objects, and the bytes in them. `restore` can be repeated."""
+
+    def __init__(self, *views: View) -> None:
+        self.store = store = views[0].store
+        listing = store.listing()
+        self._bindings: list[Callable[[], None]] = []
+        self._held: list[tuple[Plain, Memory]] = []
+        self._slots: list[Slot] = []
+        self._live: list[Value] = []
+        self._seen: set[object] = set()
+        for part in views:
+            whole = part.names is None and part.index is None
+            slots = list(listing.all.values()) if whole else part.slots(listing)
+            self._bindings.append(store.bindings(None if whole else slots))
+            for slot in slots:
+                self._note(slot, part)
+        self._block: Tensor | None = None
+        self._copies = self._allocate(self._live)
+        dispatch.run(self._copies, self._live)
+        self._was_frozen = self._frozen()
+
+    def _note(self, slot: Slot, part: View) -> None:
+        for leaf in (slot,) if slot.memory else slot.leaves():
+            if leaf.site and leaf.site.refusal is SHARDED:
+                raise RetouchValueError(f"cannot save {leaf.name} for a trial: {SHARDED}.")
+            if isinstance(leaf, Absent):
+                leaf.source()
+            if isinstance(leaf, Refused):
+                self._bindings.append(partial(_copy_back, leaf.held, leaf.held.detach().clone()))
+            elif leaf.memory is None or self.store.deferred:
+                continue
+            else:
+                # Detached, so that it still leads to this memory after `model.to(...)`.
+                memory = leaf.memory.pinned()
+                if isinstance(leaf, Plain):
+                    self._held.append((leaf, memory))
+                live = region(leaf.name, memory, part.index if leaf is slot else None)
+                if live.identity not in self._seen:
+                    self._seen.add(live.identity)
+                    self._slots.append(leaf)
+                    self._live.append(live)
+
+    def _allocate(self, values: Sequence[Value]) -> list[Value]:
+        layouts = [layout_of(value) for value in values]
+        sizes = [
+            -(-v.nbytes // 64) * 64 * (at[2].type == "cpu")
+            for v, at in zip(values, layouts, strict=True)
+        ]
+        if sum(sizes) < POOLED:
+            return [Memory(empty(layout)) for layout in layouts]
+        with suppress(IndexError):
+            self._block = _spare_blocks(self.store.anchor).pop()
+        if self._block is None or len(self._block) < sum(sizes):
+            self._block = None  # let go of the old one first
+            self._block = new_bytes(sum(sizes))
+        copies, offset = list[Value](), 0
+        for layout, size in zip(layouts, sizes, strict=True):
+            copies.append(Memory(view(self._block, offset, layout) if size else empty(layout)))
+            offset += size
+        return copies
+
+    def _frozen(self) -> set[str]:
+        used = private.freezing_was_used()
+        return {slot.name for slot, _ in self._held if used and private.is_frozen(slot.held)}
+
+    def restore(self) -> None:
+        """Put everything back. Ctrl-C waits until that is done."""
+        interrupt = None
+        while True:
+            try:
+                self._restore(everything=interrupt is not None)
+                break
+            except KeyboardInterrupt as error:
+                interrupt = error
+        if interrupt:
+            raise interrupt
+
+    def _restore(self, everything: bool) -> None:
+        for put_back in self._bindings:
+            put_back()
+        moved = [slot for slot, memory in self._held if _repoint(slot.held, memory)]
+        # Version counters miss `.data` and fused optimizers, so only the bytes can tell.
+        flags = differing(list(zip(self._live, self._copies, strict=True)))
+        changed = [i for i, flag in enumerate(flags) if flag or everything]
+        if not (changed or moved):
+            return
+        listing = self.store.listing()
+        tasks = dispatch.prepare(
+            [self._live[i] for i in changed], [self._copies[i] for i in changed]
+        )
+        Prepared(listing, [*(self._slots[i] for i in changed), *moved], tasks).run()
+        if self._frozen() - self._was_frozen and changed:
+            torch.compiler.reset()  # the edited values were baked into code during the trial
+
+    def release(self) -> None:
+        """Give the memory up; nothing can be restored after this."""
+        block, self._block = self._block, None
+        self._copies, self._live, self._held, self._bindings = [], [], [], []
+        if block is not None:
+            spare = _spare_blocks(self.store.anchor)
+            spare[:] = [max([block, *spare], key=len)]
+
+
+def _repoint(held: Tensor, memory: Memory) -> bool:
+    """Undo `.data = ...` and `model.to(...)`, which keep the object and swap its memory."""
+    old = memory.tensor
+    with private.without_subclass_dispatch():
+        if held.dtype == old.dtype and held.device == old.device:
+            if (
+                held.data_ptr() == old.data_ptr()
+                and held.shape == old.shape
+                and held.stride() == old.stride()
+            ):
+                return False
+        set_data(held, old)
+    return True
+
+
+def set_data(held: Tensor, new: Tensor, gradient: Tensor | None = None) -> None:
+    """Give a tensor object other memory. Its gradient is converted where the shape allows."""
+    gradient = held.grad if gradient is None and held.is_leaf else gradient
+    held.grad = None
+    if held.requires_grad and held.shape != new.shape:
+        # A change of dtype makes autograd drop the accumulator that remembers the old shape.
+        other = torch.float64 if held.dtype == torch.float32 and not new.is_mps else torch.float32
+        held.data = new.new_empty(0, dtype=torch.float16 if other == held.dtype else other)
+    held.data = new
+    if gradient is not None and gradient.shape == new.shape:
+        held.grad = gradient.to(new.device, new.dtype)
+
+
+def _copy_back(held: Tensor, saved: Tensor) -> None:
+    """Sparse and quantized tensors copy only from their own kind."""
+    dense: Iterable[Tensor] = [
+        t.dequantize() if t.is_quantized else t.to_dense() for t in (held.detach(), saved)
+    ]
+    now, before = map(Memory, dense)
+    if now.shape != before.shape or differing([(now, before)])[0]:
+        with torch.no_grad():
+            held.copy_(saved)

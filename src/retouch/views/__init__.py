@@ -1,0 +1,1 @@
+"""`Weights` and `Formula`: selections and operators."""

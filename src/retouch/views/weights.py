@@ -1,0 +1,240 @@
+"""`Weights`: a mapping from names to tensors whose writes land."""
+
+import operator
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from retouch.base.errors import RetouchKeyError, RetouchTypeError
+from retouch.base.names import quote
+from retouch.base.tables import Table, Tabular
+from retouch.formula.nodes import Node, Program, Ref
+from retouch.plan.assignment import assign
+from retouch.plan.history import Watch
+from retouch.plan.view import View
+from retouch.stores.gradients import GradientStore
+from retouch.stores.opening import open_store
+from retouch.stores.regions import Index, region
+from retouch.stores.slot import Slot
+from retouch.stores.store import no_match
+from retouch.views import guard
+from retouch.views.formula import Arithmetic, Formula, Operand, node_of
+from retouch.views.listing import contents
+from retouch.views.selectors import Chooser, Selector
+
+
+def _in_place(combine: Callable[[Any, Any], Formula]) -> Callable[[Any, Operand], Any]:
+    def method(self: "Weights", other: Operand) -> "Weights":
+        self[...] = combine(self, other)
+        return self
+
+    return method
+
+
+class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
+    """Named tensors of a model, mapping, snapshot or file. Make one with `rt.weights`.
+
+    `w[name]` is a tensor, `w.each[selector]` and `w.at[index]` are `Weights`, and `w[...]` is
+    all of them. A write takes effect once, or raises and changes nothing.
+    """
+
+    __slots__ = ("_picked", "_view")
+
+    def __init__(self, view: View, picked: tuple[View, object] | None = None) -> None:
+        self._view, self._picked = view, picked
+
+    def as_node(self) -> Node:
+        """These weights as a formula's operand."""
+        return Ref(self._view, Watch())
+
+    def _slots(self) -> list[Slot]:
+        return self._view.slots(self._view.store.listing())
+
+    def _slot(self, name: object) -> Slot:
+        if not isinstance(name, str):
+            raise RetouchTypeError(
+                f"w[...] takes one exact name, not {name!r:.80}. Select with w.each[selector], "
+                "and index the tensors with w.at[index]."
+            )
+        slot = self._view.store.find(name)
+        if slot is None or not self._view.has(slot):
+            hint = f" (to match a pattern, write w.each[{quote(name)}])" * ("*" in name)
+            raise no_match(f"no tensor is named {quote(name)}{hint}", name, self)
+        return slot
+
+    def _tensor(self, slot: Slot) -> Tensor:
+        handle = guard.Handle(self._view, slot)
+        return guard.guard(handle.tensor, handle)
+
+    def __getitem__(self, name: Any) -> Any:
+        return self if name is Ellipsis else self._tensor(self._slot(name))
+
+    def __setitem__(self, name: Any, value: Operand) -> None:
+        if name is Ellipsis:
+            if value is not self:
+                assign(self._view, Program(node_of(value)))
+            return
+        node = node_of(value)
+        slot = self._slot(name)
+        if isinstance(value, guard.Guard):
+            value = guard.assigned_value(value, self._view, slot)
+            if value is None:
+                return
+            node = node_of(value)
+        landed = guard.keep_replaced(self._view, slot)
+        target = View(self._view.store, (slot.name,), self._view.index)
+        assign(target, Program(node), strict=not isinstance(value, Formula))
+        landed()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([slot.name for slot in self._slots()])
+
+    def __len__(self) -> int:
+        return len(self._slots())
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._view.has(self._view.store.find(name))
+
+    def items(self) -> ItemsView[str, Tensor]:
+        """Each name with its tensor."""
+        return _Items(self)
+
+    def values(self) -> ValuesView[Tensor]:
+        """Each tensor, once for every name it has."""
+        return _Values(self)
+
+    def _pairs(self) -> Iterator[tuple[str, Tensor]]:
+        return ((slot.name, self._tensor(slot)) for slot in self._slots())
+
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
+    __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
+    __ipow__ = _in_place(operator.pow)
+
+    @property
+    def each(self) -> "Picker":
+        """`w.each[selector]`: the tensors that a selector matches, as `Weights`."""
+        return Picker(self._view, select)
+
+    @property
+    def at(self) -> "Picker":
+        """`w.at[index]`: the same region of each tensor, as `Weights`."""
+        return Picker(self._view, _region)
+
+    @property
+    def grad(self) -> "Weights":
+        """The gradients of the raw parameters that have one."""
+        view = self._view
+        return Weights(
+            View(GradientStore(view.store, view.names), None, view.index), (view, "grad")
+        )
+
+    @grad.setter
+    def grad(self, value: Operand) -> None:
+        if not _was_picked(value, self._view, "grad"):
+            self.grad[...] = value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # `w.data = x` or `w.weight = x` would otherwise be a write that does nothing.
+        if not name.startswith("_") and name != "grad":
+            raise RetouchTypeError(f"cannot set w.{name}; write w[name] = value or w[...] = value.")
+        super().__setattr__(name, value)
+
+    def __reduce__(self) -> NoReturn:
+        raise RetouchTypeError(
+            "Weights are a view, and cannot be copied or pickled. Copy the values with "
+            "rt.snapshot(w), save them with rt.save(w, path), or get tensors with dict(w)."
+        )
+
+    def table(self) -> Table:
+        """Name, shape, dtype, device and ties of each tensor."""
+        view, listing = self._view, self._view.store.listing()
+        rows = [(s, region(s.name, s.value, view.index)) for s in view.slots(listing)]
+        return contents(listing, rows, devices=True)
+
+
+class _Items(ItemsView[str, Tensor]):
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return self._mapping._pairs()  # type: ignore[attr-defined, no-any-return]  # noqa: SLF001
+
+
+class _Values(ValuesView[Tensor]):
+    def __iter__(self) -> Iterator[Tensor]:
+        return (tensor for _, tensor in self._mapping.items())  # type: ignore[attr-defined]
+
+
+class Picker:
+    """What `.each` and `.at` return: read it or assign to it with brackets."""
+
+    def __init__(self, view: View, pick: Callable[[View, Any], View]) -> None:
+        self._view, self._pick = view, pick
+
+    def __getitem__(self, key: Any) -> Weights:
+        return Weights(self._pick(self._view, key), (self._view, key))
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        # Python ends `w.each[s] *= 2` by assigning the selection back; a predicate could now differ.
+        if not _was_picked(value, self._view, key):
+            node = node_of(value)
+            assign(self._pick(self._view, key), Program(node))
+
+    def __iter__(self) -> NoReturn:
+        raise RetouchTypeError("use brackets: w.each[selector], w.at[index].")
+
+
+def _was_picked(value: object, view: View, key: object) -> bool:
+    picked = value._picked if isinstance(value, Weights) else None  # noqa: SLF001
+    return picked is not None and picked[0] is view and picked[1] is key
+
+
+def select(view: View, selector: Selector) -> View:
+    """The part of a view that a selector matches."""
+    listing = view.store.listing()
+    if isinstance(selector, str) and view.has(slot := listing.find(selector)) and slot:
+        return View(view.store, (slot.name,), view.index)
+    raws = [slot for slot in listing.all.values() if slot.hidden and view.has(slot)]
+    chosen = Chooser(view.slots(listing), raws, listing.all).select(selector)
+    return View(view.store, tuple(slot.name for slot in chosen), view.index)
+
+
+def _region(view: View, key: Any) -> View:
+    if view.index is not None:
+        raise RetouchTypeError("this is a region already; combine the two indices in one .at[...].")
+    if isinstance(key, Arithmetic):
+        key.as_node()
+        raise RetouchKeyError(
+            "a region is a torch index; under a mask write rt.where(mask, new, w)."
+        )
+    return View(view.store, view.names, Index(key))
+
+
+def view_of(source: Any, **options: Any) -> View:
+    """The view behind anything that `rt.weights` takes."""
+    if isinstance(source, Formula):
+        source.as_node()
+        raise RetouchTypeError(
+            "a formula has no tensors yet; compute it with rt.snapshot(formula)."
+        )
+    if isinstance(source, Weights):
+        return source._view  # noqa: SLF001
+    return View(open_store(source, **options))
+
+
+def weights(source: Any, *, key: str | None = None, draft: bool = False) -> Weights:
+    """The weights of a module, a mapping or list of tensors, one tensor, or a checkpoint.
+
+    Everything but a checkpoint is live: writes reach the tensors themselves. A checkpoint is
+    read-only, or with `draft=True` records its edits for `rt.save` and leaves the file alone.
+    `key` picks one of several state dicts in it.
+
+    >>> import torch, retouch as rt
+    >>> layer = torch.nn.Linear(2, 1)
+    >>> w = rt.weights(layer)
+    >>> w["weight"] = [[1.0, 2.0]]
+    >>> w.each["bias"] = 0
+    >>> w *= 3
+    >>> layer(torch.ones(2)).item()
+    9.0
+    """
+    return Weights(view_of(source, key=key, draft=draft))
