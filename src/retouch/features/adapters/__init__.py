@@ -1,0 +1,1 @@
+"""Adapters turn a source tensor into one with the shape that the model needs."""

@@ -1,0 +1,109 @@
+"""What an adapter is, and what it may know about the tensor it fills."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retouch.base.errors import RetouchTypeError, RetouchValueError
+from retouch.plan.binding import result_value
+from retouch.stores.mapping import loose_slot
+from retouch.stores.slot import Slot
+from retouch.stores.store import Listing
+from retouch.stores.values import Lazy, Value
+
+
+class AdaptError(RetouchValueError):
+    """An adapter cannot do its job; the text says why and what to pass."""
+
+
+@dataclass(frozen=True)
+class Spot:
+    """A tensor to fill, with its surroundings."""
+
+    slot: Slot
+    target: Value  # the shape and dtype wanted, and the values to keep
+    listing: Listing
+    rules: Mapping[str, Sequence["Adapter"]]  # the adapters of every tensor, by name
+    source_module: nn.Module | None = None  # the module that the source tensor belongs to
+
+    @property
+    def module(self) -> Any:
+        """The module that holds the tensor, or None in a file or mapping."""
+        return self.slot.site.module if self.slot.site else None
+
+    def sibling(self, old: str, new: str) -> "Spot | None":
+        """The spot of the tensor whose last name part has `new` for `old`."""
+        stem, dot, last = self.slot.name.rpartition(".")
+        slot = self.listing.all.get(stem + dot + last.replace(old, new)) if old in last else None
+        return slot and replace(self, slot=slot, target=slot.value)
+
+
+class Adapter:
+    """Checks shapes now, and returns a value that is computed when it is written."""
+
+    def adapt(self, source: Value, spot: Spot) -> Value:
+        """The adapted value, or `source` itself where there is nothing to do."""
+        raise NotImplementedError
+
+    def __call__(self, source: Tensor, target: Tensor) -> Tensor:
+        """Adapt one tensor to another, outside any model."""
+        slot = loose_slot("tensor", target)
+        spot = Spot(slot, slot.value, Listing([slot]), {})
+        return self.adapt(loose_slot("source", source).value, spot).load()
+
+    def options(self) -> dict[str, Any]:
+        """The arguments that differ from their defaults."""
+        defaults = vars(type(self)())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
+    def __repr__(self) -> str:
+        given = [f"{name}={value!r}".replace("'", '"') for name, value in self.options().items()]
+        return f"{type(self).__name__.lower()}({', '.join(given)})"
+
+
+class Transpose(Adapter):
+    """Swap the two axes of a matrix, square or not. Other tensors pass unchanged."""
+
+    def adapt(self, source: Value, spot: Spot) -> Value:
+        """Swap the axes."""
+        if len(source.shape) != 2:
+            return source
+        return Lazy(tuple(source.shape[::-1]), source.dtype, lambda: source.load().T, [source])
+
+
+class Function(Adapter):
+    """A user's `(source, target) -> Tensor`, run on copies before anything is written."""
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.function = function
+
+    def adapt(self, source: Value, spot: Spot) -> Value:
+        """Call the function."""
+        with torch.inference_mode(False), torch.no_grad():
+            target = spot.target.load().clone()
+            result = self.function(source.load().to(target.device, copy=True), target)
+            return result_value(result, f"the adapter for {spot.slot.name}")
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", "a function")
+
+
+def chain_of(rule: Any) -> list[Adapter]:
+    """An adapter, a function or a list of them, as a list. An empty one means "as it is"."""
+    parts = rule if isinstance(rule, list | tuple) else [] if rule is None else [rule]
+    for part in parts:
+        if not callable(part) or isinstance(part, type):
+            raise RetouchTypeError(
+                f"{part!r:.60} is not an adapter. Call one, as in rt.adapt.overlap(), or pass a "
+                "function (source, target) -> Tensor."
+            )
+    return [part if isinstance(part, Adapter) else Function(part) for part in parts]
+
+
+def output_axis(module: Any) -> int:
+    """The axis of a module's weight along which its bias runs."""
+    # transformers' Conv1D is a linear layer stored transposed.
+    return int(getattr(module, "transposed", False) is True or type(module).__name__ == "Conv1D")

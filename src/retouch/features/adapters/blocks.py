@@ -1,0 +1,130 @@
+"""Fused axes: which ones a tensor has, and how many blocks each holds before and after."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from retouch.features.adapters.base import AdaptError, Spot, output_axis
+from retouch.stores.values import Shape
+
+Counts = tuple[tuple[int, int], ...]  # old and new counts of blocks, outermost first
+Blocks = dict[int, Counts]
+
+_LIKELY_FUSED = re.compile(
+    r"qkv|c_attn|query_key_value|gate_up|in_proj|kv_proj|to_kv|w_pack|w12|w13|(weight|bias)_[ih]h",
+    re.IGNORECASE,
+)
+_GATES = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3, nn.RNN: 1, nn.RNNCell: 1}
+
+
+def blocks_of(spot: Spot, old: Shape, given: Mapping[int, Any] | None) -> Blocks:
+    """The blocks that the user gave, that the module is known to have, or that a bias inherits."""
+    new = spot.target.shape
+    weight = spot.sibling("bias", "weight") if len(new) == 1 else None
+    inherited = given_blocks(weight) if weight else None
+    if weight and inherited is not None and (given is None or given is inherited):
+        axis, rank = _bias_axis(weight, new[0], inherited), len(weight.target.shape)
+        given = {0: next((spec for a, spec in inherited.items() if a % rank == axis), 1)}
+    blocks = {}
+    for axis, spec in (given or {}).items():
+        if not -len(new) <= axis < len(new):
+            raise AdaptError(f"blocks= names axis {axis}, and the tensor has {len(new)} axes")
+        blocks[axis % len(new)] = counts(spec, old[axis], new[axis])
+    blocks = _known(spot, old, blocks) | blocks
+    if not blocks and _LIKELY_FUSED.search(".".join(spot.slot.name.split(".")[-2:])):
+        axis = output_axis(spot.module) % len(new) if spot.module else new.index(max(new))
+        axis = (
+            new.index(max(new[1:]), 1)
+            if len(new) == 3 and not spot.slot.name.endswith("weight")
+            else axis
+        )
+        if old[axis] != new[axis]:
+            n = 2 if re.search(r"gate_up|(?<!q)kv|w1[23]", spot.slot.name.lower()) else 3
+            raise AdaptError(
+                f"axis {axis} looks fused; say overlap(blocks={{{axis}: {n}}}), with heads as "
+                f"{{{axis}: ({n}, (old, new))}}, or {{{axis}: 1}} if it is one block"
+            )
+    return blocks
+
+
+def given_blocks(spot: Spot) -> Mapping[int, Any] | None:
+    """The `blocks=` of a tensor's own rule."""
+    rules = spot.rules.get(spot.slot.name, ())
+    return next(filter(None, (getattr(adapter, "blocks", None) for adapter in rules)), None)
+
+
+def _bias_axis(weight: Spot, length: int, blocks: Mapping[int, Any]) -> int:
+    if weight.module is not None:
+        return output_axis(weight.module)
+    axes = [axis for axis, n in enumerate(weight.target.shape[:2]) if n == length]
+    if len(axes) == 2 and blocks.get(0) != blocks.get(1):
+        raise AdaptError("its weight is square and has no module; give the bias its own blocks=")
+    return axes[0] if axes else 0
+
+
+def counts(spec: Any, old: int, new: int) -> Counts:
+    """`3`, `(3, heads)`, `(old, new)` or `(3, (old, new))`, checked against an axis."""
+    parts = [spec] if isinstance(spec, int) else list(spec)
+    readings = [tuple((n, n) if isinstance(n, int) else (n[0], n[1]) for n in parts)]
+    if len(parts) == 2 and all(isinstance(n, int) for n in parts):
+        readings.append(((parts[0], parts[1]),))
+    fitting = [
+        reading
+        for reading in readings
+        if all(min(pair) > 0 for pair in reading)
+        and not old % math.prod(a for a, _ in reading)
+        and not new % math.prod(b for _, b in reading)
+    ]
+    if not fitting:
+        raise AdaptError(f"blocks {spec} do not divide an axis that goes from {old} to {new}")
+    if len(fitting) == 2 and old != new and old * parts[1] == new * parts[0]:
+        a, b = parts
+        raise AdaptError(
+            f"blocks {spec} has two readings; for {a} blocks that become {b} write (({a}, {b}),), "
+            f"and for {a} blocks of {b} each write ({a}, ({b}, {b}))"
+        )
+    return fitting[0]
+
+
+def _known(spot: Spot, old: Shape, given: Blocks) -> Blocks:
+    module, name, new = spot.module, spot.slot.attribute, spot.target.shape
+    gates = next((n for kind, n in _GATES.items() if isinstance(module, kind)), None)
+    if gates:
+        blocks: Blocks = {0: counts(1 if "_hr_" in name else gates, old[0], new[0])}
+        # Above the first layer, the input is the two directions side by side.
+        if getattr(module, "bidirectional", False) and re.match(r"weight_ih_l[1-9]", name):
+            blocks[1] = counts(2, old[1], new[1])
+        return blocks
+    site = spot.slot.site
+    if isinstance(module, nn.MultiheadAttention) and site:
+        axis, parts = (2, 1) if name.startswith("bias_") else (0, 3 if "in_proj" in name else 1)
+    elif site and site.parent and isinstance(site.parent.module, nn.MultiheadAttention):
+        site, axis, parts = site.parent, 1, 1
+    else:
+        return {}
+    if axis in given or axis >= len(new) or old[axis] == new[axis]:
+        return {axis: ((1, 1),)} if axis < len(new) else {}
+    heads = _heads(spot, site.name, site.module, old[axis] // parts)
+    return {axis: counts((parts, heads), old[axis], new[axis])}
+
+
+def _heads(spot: Spot, prefix: str, attention: Any, old_width: int) -> tuple[int, int]:
+    """A state dict does not record the number of heads, so it must follow from the shapes."""
+    heads = attention.num_heads
+    packed = spot.listing.all.get(prefix + "in_proj_weight")
+    told = packed and given_blocks(Spot(packed, packed.value, spot.listing, spot.rules))
+    if packed and told and 0 in told:
+        return (*counts(told[0], 3 * old_width, packed.value.shape[0]), (1, 1))[1]
+    if known := getattr(spot.source_module, "num_heads", None):
+        return known, heads
+    options = {heads} if not old_width % heads else set()
+    options |= {old_width // attention.head_dim} if not old_width % attention.head_dim else set()
+    if len(options) != 1:
+        raise AdaptError(
+            f"the source may have {' or '.join(map(str, sorted(options))) or 'any number of'} heads; "
+            f'say "*.in_proj_weight": overlap(blocks={{0: (3, (old_heads, {heads}))}})'
+        )
+    return options.pop(), heads

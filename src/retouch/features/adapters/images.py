@@ -1,0 +1,143 @@
+"""Adapters for other input channels and other resolutions."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from retouch.base import private
+from retouch.base.errors import RetouchValueError
+from retouch.features.adapters.base import Adapter, AdaptError, Spot, output_axis
+from retouch.stores.values import Lazy, Shape, Value
+
+MOST_CLASS_TOKENS = 8
+_MODES = {1: "linear", 2: "bicubic", 3: "trilinear"}
+
+
+def _exact(source: Value) -> torch.dtype:
+    return torch.float64 if source.dtype == torch.float64 else torch.float32
+
+
+class Channels(Adapter):
+    """Change a convolution's input channels so that a grey image gives the same response.
+
+    Surplus channels are added into the remaining ones; new ones share an old one's weight.
+    """
+
+    def adapt(self, source: Value, spot: Spot) -> Value:
+        """Mix the input channels."""
+        axis, wanted = 1 - output_axis(spot.module), spot.target.shape
+        if len(source.shape) < 3 or len(source.shape) != len(wanted):
+            return source
+        old, new = source.shape[axis], wanted[axis]
+        if old == new:
+            return source
+        if getattr(spot.module, "groups", 1) != 1:
+            raise AdaptError("channels() does not handle grouped convolutions; pass a function")
+
+        def compute() -> Tensor:
+            fewer = min(old, new)
+            mix = (torch.arange(old)[:, None] % fewer == torch.arange(new) % fewer).to(
+                _exact(source)
+            )
+            kernel = source.load().to(mix.dtype).movedim(axis, -1)
+            shares = (mix / mix.sum(1, keepdim=True)).to(kernel.device)
+            return (kernel[..., None] * shares).sum(-2).movedim(-1, axis)
+
+        shape = (*source.shape[:axis], new, *source.shape[axis + 1 :])
+        return Lazy(shape, _exact(source), compute, [source])
+
+
+class Interpolate(Adapter):
+    """Resample a position table or a convolution kernel.
+
+    `grid=((14, 14), (24, 32))` gives a table's old and new grid, with one to three axes; the
+    `prefix` class tokens before it are kept. Square grids after class tokens need neither.
+    A kernel is rescaled so that its response to a flat image stays about the same.
+    """
+
+    def __init__(
+        self, grid: Sequence[Sequence[int]] | None = None, prefix: int | None = None
+    ) -> None:
+        try:
+            grids = None if grid is None else tuple(tuple(map(int, side)) for side in grid)
+            valid = grids is None or (len(grids) == 2 and len(grids[0]) == len(grids[1]) in _MODES)
+        except (TypeError, ValueError):
+            valid = False
+        if not valid:
+            raise RetouchValueError(
+                f"grid is (old, new), as in ((14, 14), (24, 32)), not {grid!r}."
+            )
+        self.grid, self.prefix = grids, prefix
+
+    def adapt(self, source: Value, spot: Spot) -> Value:
+        """Resample the spatial axes."""
+        old, new = tuple(source.shape), tuple(spot.target.shape)
+        if len(old) != len(new) or len(old) < 2 or (old == new and self.grid is None):
+            return source
+        is_kernel = isinstance(spot.module, private.ConvBase) or (len(old) > 3 and old[0] > 1)
+        if is_kernel or len(old) > 3:
+            return self._spatial(source, new, is_kernel)
+        return self._table(source, new, spot)
+
+    def _spatial(self, source: Value, new: Shape, is_kernel: bool) -> Value:
+        old = tuple(source.shape)
+        last = (
+            not is_kernel and old[1] != new[1]
+        )  # a table laid out as (1, height, width, channels)
+        axes = slice(1, -1) if last else slice(2, None)
+        if old[axes] == new[axes]:
+            return source
+        scale = math.prod(old[axes]) / math.prod(new[axes]) if is_kernel else 1
+
+        def compute() -> Tensor:
+            values = source.load().to(_exact(source))
+            if last:
+                return _resample(values.movedim(-1, 1), new[axes]).movedim(1, -1)
+            return _resample(values, new[axes]) * scale
+
+        shape = (old[0], *new[axes], old[-1]) if last else (*old[:2], *new[axes])
+        return Lazy(shape, _exact(source), compute, [source])
+
+    def _table(self, source: Value, new: Shape, spot: Spot) -> Value:
+        tokens, wanted, width = source.shape[-2], new[-2], source.shape[-1]
+        if tokens == wanted and self.grid is None:
+            return source
+        before, after = self.grid or self._grids(tokens, wanted, spot)
+        prefix = tokens - math.prod(before)
+        if prefix < 0 or prefix != wanted - math.prod(after) or self.prefix not in (None, prefix):
+            raise AdaptError(
+                f"grids {before} and {after} do not fit {tokens} and {wanted} positions"
+            )
+        shape = (*source.shape[:-2], wanted, width)
+
+        def compute() -> Tensor:
+            table = source.load().to(_exact(source)).reshape(-1, tokens, width)
+            image = table[:, prefix:].mT.reshape(-1, width, *before)
+            resampled = _resample(image, after).flatten(2).mT
+            return torch.cat([table[:, :prefix], resampled], 1).reshape(shape)
+
+        return Lazy(shape, _exact(source), compute, [source])
+
+    def _grids(self, old: int, new: int, spot: Spot) -> tuple[Shape, Shape]:
+        prefixes = range(MOST_CLASS_TOKENS + 1) if self.prefix is None else [self.prefix]
+        square = [
+            p
+            for p in prefixes
+            if all(n > p and math.isqrt(n - p) ** 2 == n - p for n in (old, new))
+        ]
+        # Without a class token, 1,024 positions may as well be a line of text as a square image.
+        if len(square) == 1 and (square[0] or self.prefix == 0):
+            return (math.isqrt(old - square[0]),) * 2, (math.isqrt(new - square[0]),) * 2
+        if not square and isinstance(spot.module, nn.Embedding):
+            return (old - (self.prefix or 0),), (new - (self.prefix or 0),)
+        raise AdaptError(
+            "the grid of positions is not certain; say interpolate(grid=((height, width), "
+            f"(new height, new width))), or grid=(({old},), ({new},)) for a sequence"
+        )
+
+
+def _resample(image: Tensor, size: Shape) -> Tensor:
+    return functional.interpolate(image, size, mode=_MODES[len(size)], align_corners=False)

@@ -1,0 +1,180 @@
+"""Whether two models compute the same thing, and where they start to disagree."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retouch.base.errors import RetouchTypeError
+from retouch.features.tracing import Sketch, run, sketch, tensors_in, tolerance_for
+from retouch.stores.module import module_store
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Truthy if the outputs agree."""
+
+    ok: bool
+    max_abs: float  # the largest difference between the outputs
+    first: str | None  # the first module of `b` whose output differs; "" is the model itself
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        if self.ok:
+            return f"the outputs agree (largest difference {self.max_abs:.3g})"
+        by = "in shape, or by NaN" if math.isinf(self.max_abs) else f"by {self.max_abs:.3g}"
+        where = self.first or "the model's own forward, after its last layer"
+        return f"the outputs differ {by}; the first layer that differs is {where}"
+
+
+def gap(expected: Sequence[Tensor], got: Sequence[Tensor]) -> tuple[float, float]:
+    """The largest difference, and the same as a share of the largest value.
+
+    Only the first output counts where the two sides return different numbers of tensors.
+    """
+    largest = share = 0.0
+    pairs = (
+        zip(expected, got, strict=True) if len(expected) == len(got) else [(expected[0], got[0])]
+    )
+    for a, b in pairs:
+        if a.squeeze().shape != b.squeeze().shape:
+            return math.inf, math.inf
+        wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+        x, y = (t.cpu().to(wide).flatten() for t in (a, b))
+        if x.numel():
+            error = (
+                torch.where(x == y, 0, (x - y).abs()).nan_to_num(math.inf, math.inf).max().item()
+            )
+            scale = x.abs().nan_to_num(0, 0).max().item()
+            largest, share = (
+                max(largest, error),
+                max(share, error / scale if scale else error and math.inf),
+            )
+    return largest, share
+
+
+def compare(
+    a: nn.Module, b: nn.Module, example: Any, *, tolerance: float | None = None
+) -> Comparison:
+    """Run two models on one input, in eval mode, and leave their modes and statistics alone.
+
+    They agree if no output differs by more than `tolerance` times its largest value: by default
+    1e-4, or what rounding needs in 16 bits. The models need not share names or structure.
+
+    >>> import copy, torch, retouch as rt
+    >>> a = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4))
+    >>> b = copy.deepcopy(a)
+    >>> b[1] = torch.nn.ReLU()
+    >>> rt.compare(a, b, torch.randn(8, 4)).first
+    '1'
+    """
+    if not (isinstance(a, nn.Module) and isinstance(b, nn.Module)):
+        raise RetouchTypeError("rt.compare runs two modules; to compare weights, use rt.diff.")
+    expected, got = run(a, example), run(b, example)
+    if tolerance is None:
+        tolerance = tolerance_for(
+            *(t.dtype for t in (*expected, *got, *a.parameters(), *b.parameters()))
+        )
+    largest, share = gap(expected, got)
+    if share <= tolerance:
+        return Comparison(True, largest, None)
+    return Comparison(False, largest, _first_difference(a, b, example, tolerance))
+
+
+@contextmanager
+def _on_outputs(model: nn.Module, hear: Callable[[str, nn.Module, Tensor], None]) -> Iterator[None]:
+    def hook(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        tensor = next(tensors_in(output), None)
+        if tensor is not None and tensor.is_floating_point() and tensor.layout is torch.strided:
+            hear(name, module, tensor)
+
+    names = {site.module: site.name.rstrip(".") for site in reversed(module_store(model).sites())}
+    with ExitStack() as stack:
+        for module, name in names.items():
+            if name and not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_hook(partial(hook, name)))
+        yield
+
+
+def _first_difference(a: nn.Module, b: nn.Module, example: Any, tolerance: float) -> str:
+    """The first module of `b` whose output `a` never computed, unless a later match excuses it."""
+    known: list[Sketch] = []
+    twins: dict[str, list[Tensor]] = {}
+    quiet = False
+
+    def note_all(name: str, args: Any, call: Callable[[], Any]) -> Any:
+        result = call()
+        if not quiet and "empty" not in name:
+            fresh = {t.data_ptr() for t in tensors_in(args)} if not name.endswith("_") else ()
+            made = (
+                t for t in tensors_in(result) if t.layout is torch.strided and t.is_floating_point()
+            )
+            known.extend(sketch(t) for t in made if t.data_ptr() not in fresh)
+        return result
+
+    def note_twin(name: str, module: nn.Module, output: Tensor) -> None:
+        nonlocal quiet
+        quiet = True
+        twins.setdefault(name, []).append(output.clone())
+        quiet = False
+
+    with _on_outputs(a, note_twin):
+        run(a, example, note_all)
+    names = {site.name for site in module_store(a).sites()}
+    alike = names == {site.name for site in module_store(b).sites()}
+    lineage = _Lineage()
+    suspects: list[str] = []
+    excused = 0
+
+    def is_known(tensor: Tensor) -> bool:
+        return any(map(sketch(tensor).matches, known))
+
+    def judge(name: str, module: nn.Module, output: Tensor) -> None:
+        nonlocal excused
+        if alike and twins.get(name):
+            same = gap([twins[name].pop(0)], [output])[1] <= tolerance
+        else:  # one side may have fused q, k and v
+            parts = (
+                output.chunk(n, -1) for n in (2, 3) if output.ndim and not output.shape[-1] % n
+            )
+            same = is_known(output) or any(all(map(is_known, chunks)) for chunks in parts)
+            excused |= lineage.of(output) if same else 0
+        if not same:
+            lineage.mark(output, 1 << len(suspects))
+            suspects.append(name)
+
+    with _on_outputs(b, judge):
+        run(b, example, lineage.follow)
+    return next((name for n, name in enumerate(suspects) if not excused >> n & 1), "")
+
+
+class _Lineage:
+    """For each activation, the suspects that it was computed from, as the bits of an integer."""
+
+    def __init__(self) -> None:
+        self._bits: dict[int, int] = {}
+
+    def of(self, tensor: Tensor) -> int:
+        return self._bits.get(_storage(tensor), 0)
+
+    def mark(self, tensor: Tensor, bit: int) -> None:
+        self._bits[_storage(tensor)] = self.of(tensor) | bit
+
+    def follow(self, name: str, args: Any, call: Callable[[], Any]) -> Any:
+        bits = 0
+        for tensor in tensors_in(args):
+            bits |= self.of(tensor)
+        result = call()
+        self._bits.update(dict.fromkeys(map(_storage, tensors_in(result)), bits))
+        return result
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0

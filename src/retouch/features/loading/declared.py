@@ -1,0 +1,140 @@
+"""The conversions and obsolete keys that a transformers model declares for itself.
+
+If that interface moves, nothing is converted, and the load stops with unmatched names.
+"""
+
+import copy
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retouch.base.names import natural
+from retouch.features.loading.matching import Matching
+from retouch.features.loading.sources import Item
+from retouch.stores.slot import Site
+from retouch.stores.values import Lazy, Value
+
+FIX = "converted by transformers"
+_OBSOLETE = "_keys_to_ignore_on_load_unexpected"
+
+
+def outermost_models(sites: Sequence[Site]) -> list[Site]:
+    """The transformers models that are not part of another."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    found: list[Site] = []
+    for site in sites if base else ():
+        if base and isinstance(site.module, base):
+            if not (found and site.name.startswith(found[-1].name)):
+                found.append(site)
+    return found
+
+
+def convert(matching: Matching, site: Site) -> None:
+    """Match what the model's own mapping explains."""
+    try:
+        renamed, groups = _plan(matching, site)
+    except Exception:  # an interface that we do not own
+        return
+    matching.respell(lambda name: renamed.get(name, name), FIX)
+    for names, items in groups:
+        if all(matching.is_open(matching.model.find(name)) for name in items):
+            for name in names:
+                del matching.pending[name]
+            matching.pending.update(items)
+    matching.take_exact()
+
+
+def _plan(
+    matching: Matching, site: Site
+) -> tuple[dict[str, str], list[tuple[list[str], dict[str, Item]]]]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, rename_source_key
+
+    model: Any = site.module
+    transforms = get_model_conversion_mapping(model)
+    converters = [t for t in transforms if isinstance(t, WeightConverter)]
+    renamings = [t for t in transforms if not isinstance(t, WeightConverter)]
+    own = {
+        name[len(site.name) :]: True for name in matching.model.all if name.startswith(site.name)
+    }
+
+    def resolve(name: str) -> tuple[str, str | None] | None:
+        new, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, own)
+        return (new, pattern) if new in own else None
+
+    names = sorted(matching.pending, key=natural)
+    prefix = _prefix(names, site.name, resolve)
+    by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
+    renamed, parts = {}, dict[str, list[tuple[str, str]]]()
+    for name in names:
+        if name.startswith(prefix) and (found := resolve(name[len(prefix) :])):
+            if found[1] is None:
+                renamed[name] = site.name + found[0]
+            else:
+                parts.setdefault(found[0], []).append((name, found[1]))
+    groups = []
+    for target, members in parts.items():
+        items = [matching.pending[name] for name, _ in members]
+        run = partial(
+            _run, by_pattern[members[0][1]], model, target, members, [i.value for i in items]
+        )
+        origins = tuple(origin for item in items for origin in item.origins)
+        made = {}
+        for key, like in run(meta=True).items():
+            value = Lazy(like.shape, like.dtype, partial(_one, run, key), [i.value for i in items])
+            made[site.name + key] = Item(value, origins, (*items[0].fixes, FIX))
+        groups.append(([name for name, _ in members], made))
+    return renamed, groups
+
+
+def _prefix(names: list[str], own: str, resolve: Callable[[str], object]) -> str:
+    """What to strip first: the model's own place, or a prefix that every name carries."""
+    common = os.path.commonprefix(names).split(".")[:-1]  # noqa: RUF071
+    options = [own] + ["".join(f"{part}." for part in common[:n]) for n in range(len(common) + 1)]
+    sample = names[:: 1 + len(names) // 100]
+    return max(
+        options, key=lambda p: sum(n.startswith(p) and bool(resolve(n[len(p) :])) for n in sample)
+    )
+
+
+def _run(
+    converter: Any,
+    model: Any,
+    target: str,
+    members: list[tuple[str, str]],
+    values: list[Value],
+    meta: bool = False,
+) -> dict[str, Tensor]:
+    converter = copy.deepcopy(converter)
+    for (name, pattern), value in zip(members, values, strict=True):
+        tensor = (
+            torch.empty(value.shape, dtype=value.dtype, device="meta") if meta else value.load()
+        )
+        converter.add_tensor(target, name, pattern, tensor)
+    results = converter.convert(target, model=model, config=model.config)
+    return {
+        key: result[0] if isinstance(result, list) else result for key, result in results.items()
+    }
+
+
+def _one(run: Callable[[], dict[str, Tensor]], key: str) -> Tensor:
+    return run()[key]
+
+
+def ignore_obsolete(matching: Matching, site: Site) -> None:
+    """Set aside what the model says old checkpoints hold needlessly."""
+    patterns = list(getattr(site.module, _OBSOLETE, None) or ())
+    transient = [slot.name for slot in matching.model.all.values() if not slot.persistent]
+    for moved in "rotary_emb.inv_freq", "position_ids":
+        patterns += [re.escape(moved) + "$"] * any(name.endswith(moved) for name in transient)
+    with suppress(TypeError, re.error):
+        obsolete = re.compile("|".join(f"(?:{pattern})" for pattern in patterns)).search
+        for name in list(filter(obsolete, matching.pending)) if patterns else ():
+            matching.ignore(name, "obsolete, says transformers")

@@ -1,0 +1,88 @@
+"""Normed and pruned weights, which are stored as several raw tensors in more than one spelling."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from retouch.base import private
+from retouch.features.loading.matching import Matching
+from retouch.features.loading.sources import Item
+from retouch.stores.slot import Slot
+from retouch.stores.values import Lazy, Value
+
+_U, _V = private.SPECTRAL_VECTORS
+_NEW = "parametrizations.{}."
+# Each form's spellings, with the raw tensors in the same order; {} is the weight's attribute.
+FORMS = {
+    "WeightNorm": [("{}_g", "{}_v"), (_NEW + "original0", _NEW + "original1")],
+    "SpectralNorm": [
+        ("{}_orig", "{}_u", "{}_v"),
+        (_NEW + "original", f"{_NEW}0.{_U}", f"{_NEW}0.{_V}"),
+    ],
+    "Pruned": [("{}_orig", "{}_mask")],
+}
+_FIRST_RAW = re.compile(r"(.*\.)?parametrizations\.(\w+)\.original0?|(.*\.)?(\w+)_(?:g|orig)")
+
+
+def reopen(matching: Matching, adapted: set[str]) -> None:
+    """Unmatch raw tensors that need an adapter, so that it works on the weight they stand for."""
+    for slot in matching.model.computed:
+        found = {raw: item for raw in slot.leaves() if (item := matching.matched.get(raw.name))}
+        if slot.name in adapted and any(
+            item.value.shape != raw.value.shape for raw, item in found.items()
+        ):
+            matching.pending.update({raw.name: matching.matched.pop(raw.name) for raw in found})
+
+
+def fix_forms(matching: Matching) -> None:
+    """Respell a complete set of raw tensors for the model, or fold it into the plain weight."""
+    for name in [
+        name for name in matching.pending if name.endswith(("_g", "_orig", "original", "original0"))
+    ]:
+        found = _FIRST_RAW.fullmatch(name)
+        stem, attribute = (found[1] or found[3] or "", found[2] or found[4]) if found else ("", "")
+        slot = matching.model.find(stem + attribute)
+        if slot is None or not matching.is_open(slot):
+            continue
+        for form, spellings in FORMS.items():
+            for names in ([stem + part.format(attribute) for part in s] for s in spellings):
+                if all(raw in matching.pending for raw in names):
+                    _convert(matching, slot, form, names)
+
+
+def _convert(matching: Matching, slot: Slot, form: str, names: Sequence[str]) -> None:
+    items = [matching.pending[name] for name in names]
+    stem = slot.name.removesuffix(attribute := slot.name.rpartition(".")[2])
+    converted: dict[str, Item] = {}
+    for spelling in FORMS[form] if form in slot.form or slot.site is None else ():
+        raws = [matching.model.all.get(stem + part.format(attribute)) for part in spelling]
+        pairs = list(zip(raws, items, strict=True))
+        if all(raw and raw.value.shape == item.value.shape for raw, item in pairs):
+            converted = {raw.name: item.fixed(f"{form} respelled") for raw, item in pairs if raw}
+    if not converted and (value := _folded(form, [item.value for item in items])):
+        origins = tuple(name for item in items for name in item.origins)
+        converted = {slot.name: Item(value, origins, (*items[0].fixes, f"{form} folded"))}
+    if converted:
+        matching.matched.update(converted)
+        for name in names:
+            del matching.pending[name]
+
+
+def _folded(form: str, raws: Sequence[Value]) -> Value | None:
+    a, b = raws[:2]
+    if form == "Pruned" and a.shape == b.shape:
+        return Lazy(a.shape, a.dtype, lambda: b.load().to(a.dtype) * a.load(), raws)
+    axes = [axis for axis, n in enumerate(a.shape) if n > 1]
+    if form != "WeightNorm" or len(axes) > 1 or len(a.shape) not in (0, len(b.shape)):
+        return None
+    if any(a.shape[axis] != b.shape[axis] for axis in axes):
+        return None
+
+    def compute() -> torch.Tensor:
+        g, v = a.load(), b.load()
+        if not axes:
+            return private.weight_norm(v, g.reshape(()), -1)
+        return private.weight_norm(v, g, axes[0])
+
+    return Lazy(b.shape, b.dtype, compute, raws)

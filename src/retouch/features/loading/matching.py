@@ -1,0 +1,157 @@
+"""Which tensor of the source goes to which of the model. Only certain fixes are made."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from retouch.base import private
+from retouch.base.names import quote
+from retouch.features.loading.sources import Item, suffixes
+from retouch.stores.slot import Slot
+from retouch.stores.store import Listing
+
+_OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
+_RAW_ENDINGS = ("_g", "_v", "_orig", "_mask", "_u")
+
+
+class Matching:
+    """Items move from `pending`, by their current name, to `matched`, by the model's name."""
+
+    def __init__(self, model: Listing, items: dict[str, Item], kept: set[str]) -> None:
+        self.model, self.kept, self.pending = model, kept, items
+        self.matched: dict[str, Item] = {}
+        self.ignored: dict[str, str] = {}  # source names that need no place, with the reason
+        self.rival_prefixes: list[tuple[str, str]] = []
+        self.prefix = "", ""  # what was removed from, and added to, the source's names
+
+    def is_open(self, slot: Slot | None) -> bool:
+        """Whether a slot exists and nothing has been matched to it."""
+        if slot is None or slot.name in self.matched or slot.parent_name in self.matched:
+            return False
+        return not slot.raws or not all(raw.name in self.matched for raw in slot.leaves())
+
+    def take_exact(self) -> None:
+        """Match every pending name that the model has."""
+        find, matched, left = self.model.find, self.matched, {}
+        for name, item in self.pending.items():
+            slot = find(name)
+            if slot is None or slot.name in matched or slot.parent_name in matched:
+                left[name] = item
+            else:
+                matched[slot.name] = item
+        self.pending = left
+
+    def respell(self, spell: Callable[[str], str], fix: str, only_if_found: bool = True) -> None:
+        """Rename pending items, and match them. A name that two items would share goes to neither."""
+        spelled = {name: new for name in self.pending if (new := spell(name)) != name}
+        wanted = Counter(spelled.values())
+        changed = {
+            name: new
+            for name, new in spelled.items()
+            if wanted[new] == 1
+            and (new not in self.pending or new in spelled)
+            and (not only_if_found or self.is_open(self.model.find(new)))
+        }
+        if changed:
+            self.pending = {
+                changed.get(name, name): item.fixed(fix) if name in changed else item
+                for name, item in self.pending.items()
+            }
+            self.take_exact()
+
+    def ignore(self, name: str, why: str) -> None:
+        """Set a pending item aside."""
+        self.ignored.update(dict.fromkeys(self.pending.pop(name).origins, why))
+
+    @cached_property
+    def _wrappers(self) -> frozenset[str]:
+        own = any("module" in name and "module" in name.split(".") for name in self.model.all)
+        return private.WRAPPED if own else private.WRAPPED | {"module"}
+
+    def unwrap(self, name: str) -> str:
+        """A name without the segments that wrappers add, unless the model has such a child."""
+        if "mod" not in name:
+            return name
+        *path, last = name.split(".")
+        return ".".join([part for part in path if part not in self._wrappers] + [last])
+
+    def fix_wrappers(self) -> None:
+        """DDP, `torch.compile`, activation checkpointing and PEFT, stacked in any order."""
+        self.respell(self.unwrap, "wrapper prefix removed", only_if_found=False)
+        self.respell(_without_peft, "PEFT segment removed", only_if_found=False)
+        self.respell(self._with_adapter_name, "PEFT adapter name added")
+
+    def _with_adapter_name(self, name: str) -> str:
+        """PEFT saves `lora_A.weight` for a model's `lora_A.<adapter>.weight`."""
+        stem, _, last = name.rpartition(".")
+        if "lora_" not in name:
+            return name
+        adapters = self._adapter_names
+        if len(adapters) != 1:
+            return name
+        inner = f"{stem}.{adapters[0]}.{last}"
+        return inner if inner in self.model.all else f"{name}.{adapters[0]}"
+
+    @cached_property
+    def _adapter_names(self) -> list[str]:
+        layers = {s.site.lora.module for s in self.model.all.values() if s.site and s.site.lora}
+        return sorted({name for layer in layers for name in getattr(layer, "r", ())})
+
+    def fix_norm_names(self) -> None:
+        """TensorFlow's gamma and beta."""
+        self.respell(_modern_norm_name, "gamma/beta")
+
+    def fix_prefix(self, spare: set[str]) -> None:
+        """Add or strip one prefix, if it explains most of one side and no other does as well.
+
+        `spare` are source names that may go unused; they count only if nothing else fits.
+        """
+        targets = {
+            _stem(s.name) for s in self.model.listed if self.is_open(s) and s.name not in self.kept
+        }
+        everything = {_stem(name) for name in self.pending}
+        needed = {
+            _stem(name) for name, item in self.pending.items() if item.origins[0] not in spare
+        }
+        for names in (needed, everything) if needed != everything else (needed,):
+            hits = _prefix_hits(names, targets, False) + _prefix_hits(targets, names, True)
+            best = max(hits.values(), default=0)
+            # A prefix for a few stragglers, as "aux." before "fc", would be a guess.
+            if best > len(self.matched) and 2 * best >= min(len(names), len(targets)):
+                break
+        else:
+            return
+        rivals = [prefix for prefix, n in hits.items() if n == best]
+        if len(rivals) > 1:
+            self.rival_prefixes = rivals
+            return
+        old, new = self.prefix = rivals[0]
+        fix = f"prefix {quote(old)} removed" if old else f"prefix {quote(new)} added"
+        self.respell(
+            lambda n: new + n[len(old) :] if n.startswith(old) else n, fix, only_if_found=False
+        )
+
+
+def _prefix_hits(
+    longer: Iterable[str], shorter: set[str], adding: bool
+) -> Counter[tuple[str, str]]:
+    """For each prefix, as (removed, added), how many names it explains."""
+    prefixes = (n[: -len(tail)] for n in longer for tail in suffixes(n)[1:] if tail in shorter)
+    return Counter({("", p) if adding else (p, ""): n for p, n in Counter(prefixes).items()})
+
+
+def _modern_norm_name(name: str) -> str:
+    stem, dot, last = name.rpartition(".")
+    return stem + dot + _OLD_NORM_NAMES.get(last, last)
+
+
+def _stem(name: str) -> str:
+    """A name as later fixes may leave it, for counting what a prefix explains."""
+    if "parametrizations." in name:
+        before, _, after = name.partition("parametrizations.")
+        return before + after.partition(".")[0]
+    return name.rpartition("_")[0] if name.endswith(_RAW_ENDINGS) else _modern_norm_name(name)
+
+
+def _without_peft(name: str) -> str:
+    return name.replace("base_model.model.", "", 1).replace(".base_layer.", ".")

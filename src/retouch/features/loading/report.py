@@ -1,0 +1,89 @@
+"""What a load did, or would do, to each tensor."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from retouch.base.names import brief, compress, count, quote
+from retouch.base.tables import Table, Tabular, percent
+
+Status = Literal["loaded", "adapted", "kept", "unresolved"]
+STATUSES: tuple[Status, ...] = ("loaded", "adapted", "kept", "unresolved")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One tensor of the model."""
+
+    name: str
+    status: Status
+    values: int  # its elements; 0 for the second name of a tied tensor
+    source: tuple[str, ...]  # the source's names for it
+    notes: tuple[str, ...]  # each fix and adapter, in order
+
+
+class Report(Tabular):
+    """Print it for a summary by pattern, or read `rows`, `shares` and the lists of names."""
+
+    def __init__(self, rows: Callable[[], list[Row]], unused: dict[str, str], key: str) -> None:
+        self._rows = rows
+        self.unused = unused  # source names that went nowhere, with the reason
+        self.key = key  # of the nested mapping that was read
+        self.arguments = ""  # after `example=`: the rules that do the same without a reference
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """One for each tensor that a checkpoint of the model would hold."""
+        return self._rows()
+
+    def _named(self, status: Status) -> list[str]:
+        return [row.name for row in self.rows if row.status == status]
+
+    @property
+    def loaded(self) -> list[str]:
+        """The tensors that took the source's values as they are."""
+        return self._named("loaded")
+
+    @property
+    def adapted(self) -> list[str]:
+        """The tensors that went through an adapter."""
+        return self._named("adapted")
+
+    @property
+    def kept(self) -> list[str]:
+        """The tensors that stay as they were."""
+        return self._named("kept")
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """For each status, its share of the model's values. A tied tensor counts once."""
+        totals = dict.fromkeys(STATUSES, 0)
+        for row in self.rows:
+            totals[row.status] += row.values
+        return {status: n / max(sum(totals.values()), 1) for status, n in totals.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data."""
+        rows = list(map(asdict, self.rows))
+        return {"shares": self.shares, "tensors": rows, "unused": self.unused, "key": self.key}
+
+    def table(self) -> Table:
+        """Tensors grouped by pattern; a long run with nothing special to say takes one line."""
+        groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+        for row in self.rows:
+            groups.setdefault((row.status, row.notes), []).append(row.name)
+        for name, why in self.unused.items():
+            groups.setdefault(("unused", (why,)), []).append(name)
+        lines = []
+        for (status, notes), names in groups.items():
+            patterns = compress(names)
+            if status == "loaded" and len(patterns) > 6:
+                patterns = [*patterns[:3], f"... {count(len(names), 'tensor')} in all"]
+            lines += [(status, p, "" if n else ", ".join(notes)) for n, p in enumerate(patterns)]
+        shares = ", ".join(f"{percent(s)} {status}" for status, s in self.shares.items() if s)
+        footer = f"{count(len(self.rows), 'tensor')}; of the model's values, {shares or 'none'}"
+        footer += f"; read from {brief([quote(self.key)])}" * bool(self.key)
+        if self.arguments:
+            footer += f"\nTo load the same way without a reference:\n{self.arguments}"
+        return Table(("status", "tensors", "how"), lines, footer)

@@ -1,0 +1,111 @@
+"""Runs a model on an example and watches its operations, leaving the model as it was."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from retouch.base import private
+from retouch.base.errors import RetouchValueError
+from retouch.base.seeding import seeded
+from retouch.features.trial import Trial
+from retouch.plan.view import View
+from retouch.stores.module import module_store
+
+Watcher = Callable[[str, Any, Callable[[], Any]], Any]  # an operation's name, arguments and call
+
+
+def tensors_in(item: Any) -> Iterator[Tensor]:
+    """The tensors in an output or a list of arguments, in order."""
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, Mapping | list | tuple):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            yield from tensors_in(part)
+    elif hasattr(item, "__dataclass_fields__"):
+        yield from tensors_in(vars(item))
+
+
+class _Watching(private.DispatchMode):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.watcher(func.overloadpacket.__name__, args, lambda: func(*args, **kwargs or {}))
+
+
+class _SlowPaths(TorchFunctionMode):
+    """Any function mode turns off the fused Transformer kernels, which hide each weight's use."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
+def run(model: nn.Module, example: Any, watcher: Watcher | None = None) -> list[Tensor]:
+    """The outputs in eval mode. A tuple is positional arguments, and a mapping keywords."""
+    store = module_store(model)
+    slots = store.listing().all.values()
+    buffers = tuple(slot.name for slot in slots if slot.buffer)
+    device = next((slot.value.device for slot in slots), torch.device("cpu"))
+    modes = [(module, module.training) for module in model.modules()]
+    arguments = (
+        ()
+        if isinstance(example, Mapping)
+        else example
+        if isinstance(example, tuple)
+        else (example,)
+    )
+    keywords = example if isinstance(example, Mapping) else {}
+    arguments = tuple(map(_copy, arguments))  # a model may change its input in place
+    keywords = {name: _copy(value) for name, value in keywords.items()}
+    try:
+        for module, _ in modes:
+            module.training = False
+        with Trial(View(store, buffers)), seeded(0, device), torch.no_grad(), ExitStack() as stack:
+            if watcher:
+                stack.enter_context(_SlowPaths())
+                stack.enter_context(_Watching(watcher))
+            outputs = [tensor.detach() for tensor in tensors_in(model(*arguments, **keywords))]
+    finally:
+        for module, training in modes:
+            module.training = training
+    if not outputs:
+        raise RetouchValueError(f"{type(model).__name__} returned no tensor for the example.")
+    return outputs
+
+
+def _copy(item: Any) -> Any:
+    return item.clone() if isinstance(item, Tensor) else item
+
+
+class Sketch(NamedTuple):
+    """A summary of an activation that is the same in any layout, and after broadcasting."""
+
+    moments: tuple[float, ...]
+    scale: float
+    slack: float
+
+    def matches(self, other: "Sketch") -> bool:
+        """Whether two activations hold the same values, up to rounding."""
+        limit = max(self.slack, other.slack) * self.scale
+        return all(abs(a - b) <= limit for a, b in zip(self.moments, other.moments, strict=True))
+
+
+def tolerance_for(*dtypes: torch.dtype) -> float:
+    """The share of the largest value that rounding alone can explain."""
+    return max([1e-4, *(8 * torch.finfo(d).eps for d in dtypes if d.is_floating_point)])
+
+
+def sketch(tensor: Tensor) -> Sketch:
+    """Sketch an activation."""
+    x = (tensor.abs() if tensor.is_complex() else tensor).detach().float().flatten()
+    x = x.nan_to_num(0, 0, 0) if x.numel() else x.new_zeros(1)
+    low, high = x.aminmax()
+    rms = x.square().mean().sqrt()
+    # Extremes carry the rounding of a single element, so they count for less.
+    moments = torch.stack([x.mean(), x.abs().mean(), rms, low / 10, high / 10]).tolist()
+    return Sketch(tuple(moments), moments[2], tolerance_for(tensor.dtype))
