@@ -1,0 +1,1 @@
+"""Changing the shapes of live tensors."""

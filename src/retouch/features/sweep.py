@@ -1,0 +1,183 @@
+"""Many trials: one edit and one evaluation for each tensor, level and seed."""
+
+import inspect
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from retouch.base.errors import RetouchImportError, RetouchTypeError, RetouchValueError
+from retouch.base.names import count
+from retouch.base.progress import progress
+from retouch.base.tables import Table, Tabular, percent
+from retouch.engines.rounding import lost_to_rounding
+from retouch.features.trial import saved
+from retouch.plan.view import View
+from retouch.plan.write import observer
+from retouch.stores.values import Value
+from retouch.views.formula import Formula, checked_seed
+from retouch.views.weights import Weights, select, view_of
+
+Row = dict[str, Any]
+
+
+class Sweep(Tabular, Sequence[Row]):
+    """A sequence of rows, so `pandas.DataFrame(result)` works.
+
+    A row has `name`, `level`, `mean`, `std`, `change` (from the baseline), `lost` (the share of
+    the edit that rounding lost; NaN if it bypassed formulas) and `scores`, one for each seed.
+    """
+
+    def __init__(self, baseline: float) -> None:
+        self.baseline, self.rows = baseline, list[Row]()
+        self.interrupted = False  # by Ctrl-C; the rows finished by then are here
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.rows[index]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def table(self) -> Table:
+        """One line for each row."""
+        lines = [
+            (
+                row["name"],
+                "" if row["level"] is None else str(row["level"]),
+                f"{row['mean']:.5g}",
+                "" if math.isnan(row["std"]) else f"{row['std']:.2g}",
+                f"{row['change']:+.3g}",
+                "" if math.isnan(row["lost"]) else percent(row["lost"]),
+            )
+            for row in self.rows
+        ]
+        footer = (
+            f"baseline {self.baseline:.5g}; {count(len(lines), 'row')}"
+            + "; interrupted" * self.interrupted
+        )
+        header = "name", "level", "mean", "std", "change", "lost to rounding"
+        return Table(header, lines, footer, right=header[1:])
+
+    def plot(self, ax: Any = None, *, most: int = 60) -> Any:
+        """Draw the `most` sensitive tensors, as bars for one level or a heat map for several."""
+        try:
+            from retouch.features.charts import draw
+        except ImportError:
+            raise RetouchImportError("plot() needs matplotlib: pip install matplotlib") from None
+        if not self.rows:
+            raise RetouchValueError("the sweep has no rows to plot.")
+        return draw(self.rows, self.baseline, ax, most)
+
+
+def sweep(
+    model: Any,
+    evaluate: Callable[..., Any],
+    edit: Callable[[Weights, Any, int], Any],
+    *,
+    each: Any = "*",
+    levels: Iterable[Any] = (None,),
+    repeats: int = 1,
+    seed: int = 0,
+    together: bool = False,
+) -> Sweep:
+    """Score an edit of each selected tensor, or of all `together`, restoring between runs.
+
+    `edit(selection, level, seed)` writes to the selection, or returns a formula for it; it must
+    write nothing else. `evaluate(model)` returns a number. Buffers are restored after every run.
+
+    >>> import torch, retouch as rt
+    >>> layer = torch.nn.Linear(2, 1)
+    >>> rt.weights(layer)[...] = 1
+    >>> result = rt.sweep(
+    ...     layer, lambda m: m(torch.ones(2)), lambda w, level, seed: w * level, levels=[0.5]
+    ... )
+    >>> result.baseline, [(row["name"], row["mean"]) for row in result]
+    (3.0, [('weight', 2.0), ('bias', 2.5)])
+    """
+    levels = list(levels) if isinstance(levels, Iterable) else [levels]
+    if not levels or repeats < 1:
+        raise RetouchValueError("a sweep needs at least one level and one repeat.")
+    seeds = range(checked_seed(seed), seed + repeats)
+    view = view_of(model)
+    listing, chosen = view.store.listing(), select(view, ... if each is None else each)
+    slots = chosen.slots(listing)
+    slots = listing.distinct([slot for slot in slots if not slot.buffer] or slots)
+    parts = {slot.name: View(view.store, (slot.name,), view.index) for slot in slots}
+    parts = {"all": chosen} if together or each is None else parts
+    score = _scorer(evaluate, model)
+    buffers = View(view.store, tuple(slot.name for slot in listing.all.values() if slot.buffer))
+    with (
+        saved(buffers) as statistics_before,
+        progress("sweeping", len(parts) * len(levels) * repeats) as advance,
+    ):
+        result = Sweep(score())
+        statistics_before.restore()
+        try:
+            for name, part in parts.items():
+                with saved(part) as before:
+                    for level in levels:
+                        scores, lost = [], list[tuple[float, float]]()
+                        for run in seeds:
+                            with _measuring(lost if run == seed else None):
+                                _apply(edit, Weights(part), level, run)
+                            scores.append(score())
+                            before.restore()
+                            statistics_before.restore()
+                            advance(1)
+                        result.rows.append(_row(name, level, scores, result.baseline, lost))
+        except KeyboardInterrupt:
+            result.interrupted = True
+            statistics_before.restore()
+    return result
+
+
+def _apply(edit: Callable[..., Any], selection: Weights, level: Any, seed: int) -> None:
+    returned = edit(selection, level, seed)
+    if isinstance(returned, Formula | Weights | int | float):
+        selection[...] = returned
+
+
+def _scorer(evaluate: Callable[..., Any], model: Any) -> Callable[[], float]:
+    arguments: tuple[Any, ...] = (model,)
+    with suppress(ValueError):  # some built-ins have no signature
+        arguments = arguments if inspect.signature(evaluate).parameters else ()
+
+    def score() -> float:
+        value = evaluate(*arguments)
+        try:
+            return float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise RetouchTypeError(f"evaluate must return one number, not {value!r:.80}.") from None
+
+    return score
+
+
+@contextmanager
+def _measuring(counts: list[tuple[float, float]] | None) -> Iterator[None]:
+    def observe(target: Value, value: Value) -> None:
+        if counts is not None and (found := lost_to_rounding(target, value)):
+            counts.append(found)
+
+    with ExitStack() as stack:
+        if counts is not None:
+            stack.callback(observer.reset, observer.set(observe))
+        yield
+
+
+def _row(
+    name: str, level: Any, scores: list[float], baseline: float, lost: list[tuple[float, float]]
+) -> Row:
+    mean = sum(scores) / len(scores)
+    spread = statistics.stdev(scores) if len(scores) > 1 and math.isfinite(mean) else math.nan
+    meant = sum(n for _, n in lost)
+    share = math.nan if not lost else sum(n for n, _ in lost) / meant if meant else 0.0
+    return {
+        "name": name,
+        "level": level,
+        "mean": mean,
+        "std": spread,
+        "change": mean - baseline,
+        "lost": share,
+        "scores": scores,
+    }
