@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils._python_dispatch import TorchDispatchMode
 
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
@@ -22,22 +24,22 @@ load_post_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter(
 save_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_state_dict_hooks")
 load_method_of: Callable[[Any], Callable[..., None]] = attrgetter("_load_from_state_dict")
 save_method_of: Callable[[Any], Callable[..., None]] = attrgetter("_save_to_state_dict")
-format_version_of: Callable[[nn.Module], int] = attrgetter("_version")
+version_of: Callable[[nn.Module], int] = attrgetter("_version")
 pruned_name_of: Callable[[Any], str] = attrgetter("_tensor_name")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 # The keys of a module's `__dict__`, for pickled modules whose class is not at hand.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
-NON_PERSISTENT, LOAD_PRE_HOOKS = "_non_persistent_buffers_set", "_load_state_dict_pre_hooks"
+NON_PERSISTENT = "_non_persistent_buffers_set"
 EXTRA_STATE = "_extra_state"
 PACKED = "_packed_params"
 # Children through which wrappers hold the module they wrap.
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 SPECTRAL_VECTORS = ("_u", "_v")
 
+DispatchMode = TorchDispatchMode
 SpectralNorm = parametrizations._SpectralNorm
 WeightNorm = parametrizations._WeightNorm
-IncompatibleKeys = nn.modules.module._IncompatibleKeys
 NormBase = nn.modules.batchnorm._NormBase
 ConvBase = nn.modules.conv._ConvNd
 weight_norm: Callable[[Tensor, Tensor, int], Tensor] = torch._weight_norm
@@ -100,3 +102,16 @@ def global_name(module: str, name: str) -> str:
     """A pickle's global as `weights_only=True` spells it, with Python 2 names translated."""
     lines = io.BytesIO(f"{module}\n{name}\n".encode())
     return ".".join(torch._weights_only_unpickler._read_global_instruction(lines.readline))
+
+
+def state_dict_of(entries: dict[str, Any], versions: dict[str, Any]) -> dict[str, Any]:
+    """A state dict that carries its modules' versions."""
+    state: Any = OrderedDict(entries)
+    state._metadata = versions
+    return state  # type: ignore[no-any-return]
+
+
+def versions_in(state: object) -> dict[str, Any]:
+    """The modules' versions that a state dict carries."""
+    found = getattr(state, "_metadata", None)
+    return found if isinstance(found, dict) else {}

@@ -82,11 +82,14 @@ class Diff(Tabular):
             lines += [f"{label} {a} -> {b}: {brief(names)}" for (a, b), names in groups.items()]
         return "\n".join(lines)
 
-    def table(self) -> Table:
+    def table(self, largest_first: bool = False) -> Table:
         """One row for each changed tensor."""
+        changes = list(self.tensors.items())
+        if largest_first:  # NaN counts as the largest
+            changes.sort(key=lambda item: -item[1].relative if item[1].relative >= 0 else -math.inf)
         rows = [
             (name, percent(c.share), f"{c.max_abs:.3g}", f"{c.relative:.3g}", f"{c.cosine:.6f}")
-            for name, c in self.tensors.items()
+            for name, c in changes
             if c
         ]
         header = "name", "changed", "max abs", "relative", "cosine"

@@ -56,7 +56,7 @@ def snapshot(
     values: list[Value] = []
 
     def copied(slot: Slot, value: Value) -> Slot:
-        key = value.identity if value.shape else id(value)
+        key = results.listing.first_name(slot), id(value)
         if key not in copies:
             # Laid out like the original, so that copies in both directions run in memory order.
             like = slot.value if slot.value.shape == value.shape else value
@@ -68,11 +68,15 @@ def snapshot(
     def with_raws(slot: Slot, value: Value) -> Slot:
         made = copied(slot, value)
         if slot.raws and results.program.is_copy and not results.first.view.index:
-            if dtype is None or value.dtype == slot.value.dtype:
+            if all(results.copy_of(raw).dtype == raw.value.dtype for raw in slot.leaves()):
                 made.form = slot.form
-                made.raws = {key: with_raws(raw, raw.source()) for key, raw in slot.raws.items()}
+                made.raws = {
+                    key: with_raws(raw, results.copy_of(raw)) for key, raw in slot.raws.items()
+                }
         return made
 
     slots = [with_raws(slot, value) for slot, value in results.all("copied")]
     dispatch.run(list(copies.values()), values)
-    return Weights(View(SnapshotStore(slots, results.binder.on_gradients)))
+    return Weights(
+        View(SnapshotStore(slots, results.binder.on_gradients, results.first.view.store))
+    )

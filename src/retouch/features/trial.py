@@ -1,5 +1,7 @@
 """Edits that are undone on the way out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 from weakref import WeakSet
@@ -11,6 +13,21 @@ from retouch.views.weights import Weights, view_of
 
 # What is saved right now, so that `rt.resize` can tell that it is inside a trial.
 running: "WeakSet[Saved]" = WeakSet()
+
+
+@contextmanager
+def saved(view: View) -> Iterator[Saved]:
+    """A copy to restore any number of times; an exception restores it once more."""
+    copy = Saved(view)
+    running.add(copy)
+    try:
+        yield copy
+    except BaseException:
+        copy.restore()
+        raise
+    finally:
+        running.discard(copy)
+        copy.release()
 
 
 class TrialWeights(Weights):
@@ -34,13 +51,14 @@ class TrialWeights(Weights):
 class Trial:
     """Copies on entry and restores on exit."""
 
-    def __init__(self, *views: View) -> None:
-        self._views = views
+    def __init__(self, *views: View, skip_absent: bool = False) -> None:
+        self._views, self._skip_absent = views, skip_absent
         self._open: list[tuple[Saved, TrialWeights]] = []
 
     def __enter__(self) -> TrialWeights:
-        self._open.append((Saved(*self._views), TrialWeights(self._views[0])))
-        running.add(self._open[-1][0])
+        saved = Saved(*self._views, skip_absent=self._skip_absent)
+        self._open.append((saved, TrialWeights(self._views[0])))
+        running.add(saved)
         return self._open[-1][1]
 
     def __exit__(

@@ -6,6 +6,7 @@ from retouch.base.errors import Problems, RetouchKeyError, RetouchValueError
 from retouch.base.names import nearest, quote
 from retouch.formula.nodes import Ref
 from retouch.plan.binding import Binder, Operands, ShapeMismatchError
+from retouch.plan.quantized import REFUSAL, quantized
 from retouch.plan.view import View
 from retouch.plan.write import OTHER_SHAPE, Entry
 from retouch.stores.owned import SnapshotStore
@@ -25,6 +26,17 @@ class Alignment:
         self._copy = (
             binder.program.is_copy and target.index is binder.program.refs[0].view.index is None
         )
+
+        self._refuse_quantized()
+
+    def _refuse_quantized(self) -> None:
+        program = self.binder.program
+        if program.is_arithmetic and not self.binder.on_gradients:
+            listings = {self.listing, *self.binder.listings.values()}
+            if names := frozenset().union(*map(quantized, listings)):
+                for slot in self.slots:
+                    if slot.name in names:
+                        self.problems.add(REFUSAL[0], slot.name, "", REFUSAL[1])
 
     def entries(self, slots: Sequence[Slot] | None = None) -> list[Entry]:
         """One entry for each tensor to write; `slots` narrows the target."""

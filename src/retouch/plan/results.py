@@ -11,6 +11,7 @@ from retouch.formula.dtypes import BOOL, FLOAT, kind
 from retouch.formula.nodes import Map, Program, Ref, Stat
 from retouch.plan.alignment import Alignment
 from retouch.plan.binding import Binder, Operands, read
+from retouch.plan.quantized import REFUSAL, quantized
 from retouch.plan.write import fits
 from retouch.stores.slot import Slot
 from retouch.stores.values import Lazy, Value
@@ -43,6 +44,9 @@ class Results:
         else:
             pairs = self._computed([slot for slot in slots if self._wanted(slot)])
             self._check_leftovers()
+        for name in quantized(self.listing) if self.dtype else ():
+            if self.first.view.has(self.listing.all[name]):  # its scales would be rounded
+                self.problems.add(REFUSAL[0], name, "", REFUSAL[1])
         self.problems.check(verb)
         return pairs
 
@@ -53,8 +57,7 @@ class Results:
         """A slot of the first operand, in the dtype asked for."""
         key = "copy", slot.identity
         if key not in self._shared:
-            value = read(self.first, slot)
-            self._shared[key] = self._stored(slot, value, value.dtype)
+            self._shared[key] = self.stored(slot, read(self.first, slot))
         return self._shared[key]
 
     def _computed(self, slots: list[Slot]) -> list[tuple[Slot, Value]]:
@@ -104,7 +107,7 @@ class Results:
             )
         elif not self.saving and self.program.is_arithmetic and kind(natural) == FLOAT:
             natural = torch.float64 if natural == torch.float64 else torch.float32
-        return self._stored(slot, value, natural)
+        return self.stored(slot, value, natural)
 
     def _later(self, slot: Slot, found: Operands, like: Value) -> Callable[[], Tensor]:
         """A user's function runs when its tensor is written, so only one result is held at a time."""
@@ -122,8 +125,9 @@ class Results:
     def _wanted_dtype(self, natural: torch.dtype) -> torch.dtype:
         return self.dtype if self.dtype and natural.is_floating_point else natural
 
-    def _stored(self, slot: Slot, value: Value, natural: torch.dtype) -> Value:
-        result = rounded(value, value.shape, self._wanted_dtype(natural))
+    def stored(self, slot: Slot, value: Value, natural: torch.dtype | None = None) -> Value:
+        """A value in the dtype asked for, or else its natural one; a misfit is a problem."""
+        result = rounded(value, value.shape, self._wanted_dtype(natural or value.dtype))
         if result is not value:
             fits(slot.name, value, result, self.problems)
         return result

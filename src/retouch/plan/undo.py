@@ -38,7 +38,7 @@ def _spare_blocks(anchor: object) -> list[Tensor]:
 class Saved:
     """What some views hold now: the objects, and the bytes in them. `restore` can be repeated."""
 
-    def __init__(self, *views: View) -> None:
+    def __init__(self, *views: View, skip_absent: bool = False) -> None:
         self.store = store = views[0].store
         listing = store.listing()
         self._bindings: list[Callable[[], None]] = []
@@ -51,7 +51,8 @@ class Saved:
             slots = list(listing.all.values()) if whole else part.slots(listing)
             self._bindings.append(store.bindings(None if whole else slots))
             for slot in slots:
-                self._note(slot, part)
+                if not (skip_absent and isinstance(slot, Absent)):
+                    self._note(slot, part)
         self._block: Tensor | None = None
         self._copies = self._allocate(self._live)
         dispatch.run(self._copies, self._live)
@@ -100,6 +101,10 @@ class Saved:
     def _frozen(self) -> set[str]:
         used = private.freezing_was_used()
         return {slot.name for slot, _ in self._held if used and private.is_frozen(slot.held)}
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether this tensor object is among those saved."""
+        return any(slot.held is tensor for slot, _ in self._held)
 
     def restore(self) -> None:
         """Put everything back. Ctrl-C waits until that is done."""

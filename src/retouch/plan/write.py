@@ -17,7 +17,6 @@ from retouch.plan import history
 from retouch.plan.casts import cast_problem, needs_scan
 from retouch.plan.overlap import CONFLICT, Job, disagree, staged, untangle
 from retouch.stores.memory import Memory, memories_in
-from retouch.stores.owned import Copied
 from retouch.stores.regions import Index, Patched, region
 from retouch.stores.slot import CannotHoldError, Slot
 from retouch.stores.slots.refused import Absent, Refused
@@ -165,10 +164,12 @@ class Write:
                 self.problems.add(CONFLICT[0], job.slot.name, "", CONFLICT[1])
         self.problems.check(verb)
         ties = self.listing.ties
-        self.store.replace(
-            Copied(slot, job.value)
-            for job in values.values()
-            for slot in ties.get(job.slot.name, [job.slot])
+        self.store.record(
+            {
+                slot.name: job.value
+                for job in values.values()
+                for slot in ties.get(job.slot.name, [job.slot])
+            }
         )
         history.record(history.marks_of(job.slot for job in self.jobs))
 

@@ -11,6 +11,7 @@ from torch import nn
 from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.stores import structure
+from retouch.stores.files import companions
 from retouch.stores.memory import Memory, unmoved
 from retouch.stores.slot import Site, Slot
 from retouch.stores.slots import hooked, packed, parametrized
@@ -71,6 +72,15 @@ class ModuleStore(Store):
     def bindings(self, slots: Sequence[Slot] | None) -> Callable[[], None]:
         """Note the modules' structure around these slots."""
         return structure.remember(self.sites() if slots is None else None, slots or ())
+
+    def versions(self) -> dict[str, Any]:
+        """Each module's version."""
+        return {s.key[:-1]: {"version": private.version_of(s.module)} for s in self.sites()}
+
+    def companions_later(self) -> Callable[[], dict[str, bytes]]:
+        """The configs of a transformers model, seen through its wrappers."""
+        roots = (site.module for site in self.sites() if not site.key)
+        return next((companions.of_model(m) for m in roots if "config" in vars(m)), dict)
 
     def extra_state(self) -> dict[str, Any]:
         """What modules return from `get_extra_state`."""

@@ -17,17 +17,18 @@ MAX_ENTRIES = 5_000_000  # a pickle can name one container many times over
 State = dict[str, Any]  # tensors, arrays and extra state, by dotted name
 
 
-def state_dicts(tree: Any) -> tuple[dict[str, State], list[str]]:
-    """Every container's tensors, by its dotted path; and the paths that directly hold weights."""
+def state_dicts(tree: Any) -> tuple[dict[str, State], list[str], dict[str, Any]]:
+    """Each container's tensors by its dotted path, the paths that hold weights, and versions."""
     walk = _Walk()
     walk.visit({"tensor": tree} if isinstance(tree, Tensor) else tree, "", 0)
-    return walk.states, walk.direct
+    return walk.states, walk.direct, walk.versions
 
 
 class _Walk:
     def __init__(self) -> None:
         self.states: dict[str, State] = {}
         self.direct: list[str] = []
+        self.versions: dict[str, Any] = {}
         self._open: set[int] = set()
         self._budget = MAX_ENTRIES
 
@@ -47,8 +48,10 @@ class _Walk:
                 state[name] = array
                 # A stray loss, learning-rate list or generator state is not a model.
                 weighty = weighty or ("." in name or (array.ndim > 0 and _is_float(array)))
-            elif name.endswith(private.EXTRA_STATE):
+            elif name.endswith(private.EXTRA_STATE) or private.PACKED in name:
                 state[name] = child
+            elif isinstance(child, int | float | str) and private.versions_in(item):
+                state[name] = child  # a module saved it, and its load hook will want it
             elif not isinstance(child, int | float | str | bytes | None):
                 inner = self.visit(child, f"{path}.{name}" if path else name, depth + 1, is_module)
                 state.update((f"{name}.{key}", value) for key, value in inner.items())
@@ -58,6 +61,7 @@ class _Walk:
             raise RetouchValueError(f"the checkpoint has more than {MAX_ENTRIES:,} entries.")
         if state and not in_module:
             self.states[path] = state
+            self.versions[path] = private.versions_in(item)
             self.direct += [path] * weighty
         return state
 

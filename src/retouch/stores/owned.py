@@ -1,4 +1,4 @@
-"""Stores whose tensors belong to retouch: snapshots, and drafts of files."""
+"""Snapshots: tensors that belong to retouch."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -7,15 +7,14 @@ import torch
 from retouch.stores.memory import Memory, empty, layout_of
 from retouch.stores.slot import Slot
 from retouch.stores.store import Store
-from retouch.stores.values import Value
 
 
 class Copied(Slot):
     """Stands for another slot under its name, without keeping its module alive."""
 
-    def __init__(self, like: Slot, value: Value) -> None:
-        super().__init__(like.name, value, like.buffer)
-        self.memory = value if isinstance(value, Memory) else None
+    def __init__(self, like: Slot, memory: Memory) -> None:
+        super().__init__(like.name, memory, like.buffer)
+        self.memory = memory
         self.persistent, self.hidden = like.persistent, like.hidden
         self._key, self._owner_type = like.key, like.owner_type
 
@@ -41,9 +40,18 @@ class Copied(Slot):
 class SnapshotStore(Store):
     """Copies that own their memory."""
 
-    def __init__(self, slots: Iterable[Slot], of_gradients: bool) -> None:
+    def __init__(self, slots: Iterable[Slot], of_gradients: bool, source: Store) -> None:
         super().__init__(slots)
         self.of_gradients = of_gradients
+        self._metadata, self._companions = source.metadata(), source.companions_later()
+
+    def metadata(self) -> dict[str, str]:
+        """The source's."""
+        return self._metadata
+
+    def companions_later(self) -> Callable[[], dict[str, bytes]]:
+        """The source's."""
+        return self._companions
 
     def widen(self, slots: Sequence[Slot]) -> Callable[[], None] | None:
         """Move 16-bit tensors to float32, where small updates are not rounded away."""

@@ -101,6 +101,10 @@ class Slot:
         """The tensors whose version counters autograd reads for this slot."""
         return [self.memory.tensor] if self.memory else []
 
+    def saved_as(self) -> Iterator[Slot]:
+        """The slots that a state dict holds for this one."""
+        return self.leaves() if self.raws and "overlapping" not in self.form else iter([self])
+
     def leaves(self) -> Iterator[Slot]:
         """The slots that hold this one's data: its raw tensors, or itself."""
         if not self.raws:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from retouch.base.names import nearest, quote
 
 if TYPE_CHECKING:
     from retouch.stores.slot import Slot
+    from retouch.stores.values import Value
 
 _serials = itertools.count()
 
@@ -28,6 +29,7 @@ class Listing:
                 self.all[raw.name] = raw
         self.listed = [slot for slot in self.all.values() if not slot.hidden]
         self.serial = next(_serials)
+        self.facts: dict[str, frozenset[str]] = {}  # what higher layers worked out about it
         self.plans: dict[Hashable, Any] = {}  # prepared writes, which die with the listing
 
     def find(self, name: str) -> Slot | None:
@@ -88,7 +90,7 @@ class Store:
     """A set of named tensors. This base class holds a listing that never changes."""
 
     of_gradients = False  # formulas that read it act on raw parameters, as optimizers do
-    deferred = False  # writes are recorded, through `replace`, and computed when read
+    deferred = False  # writes are recorded, through `record`, and computed when read
 
     def __init__(self, slots: Iterable[Slot] = ()) -> None:
         self._listing = Listing(slots)
@@ -119,6 +121,10 @@ class Store:
         """Put other slots under some names. For stores that own their listing."""
         self._listing = Listing([*self._listing.all.values(), *slots])
 
+    def record(self, values: Mapping[str, Value]) -> None:
+        """Give some names of a deferred store new values."""
+        raise NotImplementedError
+
     def widen(self, slots: Sequence[Slot]) -> Callable[[], None] | None:
         """Prepare slots for arithmetic. If that replaced any, the result undoes it."""
         return None
@@ -139,3 +145,15 @@ class Store:
     def extra_state(self) -> dict[str, Any]:
         """State-dict entries that are not tensors of the store."""
         return {}
+
+    def versions(self) -> dict[str, Any]:
+        """The versions of the modules behind the tensors, as a state dict records them."""
+        return {}
+
+    def metadata(self) -> dict[str, str]:
+        """The text that came with the tensors."""
+        return {}
+
+    def companions_later(self) -> Callable[[], dict[str, bytes]]:
+        """Reads the config and tokenizer files. It keeps no tensor alive, so snapshots hold it."""
+        return dict

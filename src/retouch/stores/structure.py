@@ -154,6 +154,13 @@ def is_torchs_own(hook: Any) -> bool:
     return (getattr(private.hook_function(hook)[0], "__module__", "") or "").startswith("torch.nn.")
 
 
+def saves_its_own_way(module: nn.Module) -> bool:
+    """Whether a module's state dict may be other than its parameters and buffers."""
+    method = private.save_method_of(type(module)).__module__
+    hooks = private.save_hooks_of(module).values()
+    return not (method.startswith("torch.nn.") and all(map(is_torchs_own, hooks)))
+
+
 def _same(now: dict[str, Any], before: dict[str, Any]) -> bool:
     return len(now) == len(before) and all(map(is_, now.values(), before.values()))
 

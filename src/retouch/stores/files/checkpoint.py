@@ -1,8 +1,9 @@
 """A checkpoint on disk, whatever its format, as read-only stores."""
 
 import os
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from retouch.base.names import brief, quote
 from retouch.stores.files import safetensors
 from retouch.stores.files.extent import OpenFile
 from retouch.stores.files.formats import format_of
-from retouch.stores.files.locations import locate, read_index
+from retouch.stores.files.locations import USUAL, locate, read_index
 from retouch.stores.slot import Slot, counts_as_buffer
 from retouch.stores.store import Listing, Store
 from retouch.stores.values import Value
@@ -25,9 +26,14 @@ READ_ONLY = (
 class FileSlot(Slot):
     """A tensor of a checkpoint."""
 
-    def __init__(self, name: str, value: Value, reason: str | None) -> None:
+    def __init__(self, name: str, value: Value, reason: str | None, tie: Hashable = None) -> None:
         super().__init__(name, value, counts_as_buffer(name, value.dtype_name))
-        self.reason = reason
+        self.reason, self._tie = reason, tie
+
+    @property
+    def identity(self) -> Hashable:
+        """The place in the file, even after an edit: equal values do not make a tie."""
+        return self._tie or self.value.identity
 
     def refusal(self) -> str | None:
         """Only a draft takes writes."""
@@ -42,6 +48,7 @@ class Checkpoint:
     folder: Path | None = None  # where its config and tokenizer lie
     states: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     direct: list[str] = field(default_factory=lambda: [""])  # keys that directly hold weights
+    versions: dict[str, Any] = field(default_factory=dict)  # of modules, for each key
     metadata: dict[str, str] = field(default_factory=dict)
     files: list[OpenFile] = field(default_factory=list)
 
@@ -93,6 +100,36 @@ class FileStore(Store):
         for file in self.checkpoint.files:
             file.check_unchanged()
         return self._listing
+
+    def record(self, values: Mapping[str, Value]) -> None:
+        """Edit the draft."""
+        old = self._listing.all
+        self.replace(
+            FileSlot(name, value, None, old[name].identity) for name, value in values.items()
+        )
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Keep only these tensors of the draft, under new names."""
+        old = self._listing.all
+        self._listing = Listing(
+            FileSlot(b, old[a].value, None, old[a].identity) for a, b in names.items()
+        )
+
+    def versions(self) -> dict[str, Any]:
+        """What the file recorded."""
+        return dict(self.checkpoint.versions.get(self.key, {}))
+
+    def metadata(self) -> dict[str, str]:
+        """The metadata of a safetensors file."""
+        return self.checkpoint.metadata
+
+    def companions_later(self) -> Callable[[], dict[str, bytes]]:
+        """What lies beside the weights, if they are a model folder's."""
+        from retouch.stores.files.companions import in_folder
+
+        path = self.checkpoint.path
+        folder = self.checkpoint.folder or (path.name in USUAL and path.parent)
+        return partial(in_folder, folder.absolute()) if folder else dict
 
     def extra_state(self) -> dict[str, Any]:
         """Modules' extra state that the file holds."""
@@ -160,7 +197,7 @@ def _read_pickle(file: OpenFile, zipped: bool) -> Checkpoint:
     from retouch.stores.nesting import state_dicts
 
     tree, locate_bytes = pickles.read(file, zipped)
-    states, direct = state_dicts(tree)
+    states, direct, versions = state_dicts(tree)
     values: dict[int, Value] = {}
 
     def value_of(name: str, item: Any) -> Any:
@@ -173,4 +210,4 @@ def _read_pickle(file: OpenFile, zipped: bool) -> Checkpoint:
         return values[id(item)]
 
     found = {key: {k: value_of(k, v) for k, v in state.items()} for key, state in states.items()}
-    return Checkpoint(file.path, None, found, direct, files=[file])
+    return Checkpoint(file.path, None, found, direct, versions, files=[file])

@@ -76,3 +76,11 @@ def as_array(item: StandIn) -> "np.ndarray[Any, Any] | None":
     except (TypeError, ValueError, AttributeError, IndexError):
         return None
     return array if dtype.kind in "biufc" else None
+
+
+def holds_stand_in(item: Any, depth: int = 0) -> bool:
+    """Whether some object in a container was replaced."""
+    if depth > 32 or not isinstance(item, dict | list | tuple):
+        return depth > 32 or isinstance(item, StandIn)
+    parts = item.values() if isinstance(item, dict) else item
+    return any(holds_stand_in(part, depth + 1) for part in parts)

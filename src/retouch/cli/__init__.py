@@ -1,0 +1,1 @@
+"""The command line: arguments, tables and progress. It starts without torch."""

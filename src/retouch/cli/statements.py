@@ -1,0 +1,173 @@
+"""`--set 'SELECTOR[index] op= formula'`, parsed with `ast` and an allowlist. Nothing is evaluated."""
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from retouch.base.errors import RetouchError, RetouchValueError
+from retouch.views.formula import Arithmetic, Formula, normal, uniform, where
+from retouch.views.weights import Weights
+
+MAX_LENGTH = 10_000
+
+_ASSIGNMENT = re.compile(
+    r"\s*(.+?)\s*((?<![.\s])\*\*|(?<=\s)\*\*|(?<!\.)\*|[-+/])?=(?!=)\s*(.+?)\s*", re.DOTALL
+)
+_INDEXED = re.compile(r"(.+?)\s*\[([^\[\]]*(?:\[[^\[\]]*\][^\[\]]*)*)\]")
+_OPERATORS: dict[Any, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.USub: operator.neg,
+    ast.UAdd: lambda value: value,
+    ast.Invert: operator.invert,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_UPDATES = {"+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div, "**": ast.Pow}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": abs,
+    "where": where,
+    "normal": normal,
+    "uniform": uniform,
+}
+_METHODS = ("abs", "sign", "clamp", "mean", "std", "norm", "quantile")
+_PROPERTIES = ("fan_in", "fan_out")
+_NUMBERS = {"inf": math.inf, "nan": math.nan}
+RESERVED = {"w", "rt", *_FUNCTIONS, *_NUMBERS}
+
+
+def execute(text: str, weights: Weights, others: Mapping[str, Weights]) -> list[str]:
+    """Carry out one statement, and return the names that it selected."""
+    found = _ASSIGNMENT.fullmatch(text) if len(text) <= MAX_LENGTH else None
+    if not found:
+        raise RetouchValueError(
+            f"--set {text!r:.80} is not of the form 'SELECTOR[index] op= formula' within "
+            f"{MAX_LENGTH:,} characters. An example: --set 'h.*.mlp.*.weight *= 0.5'"
+        )
+    selector, update, source = found.groups()
+    indexed = None if selector in weights else _INDEXED.fullmatch(selector)
+    whole = weights.each[indexed[1] if indexed else selector]
+    reader = _Reader({**others, "w": whole})
+    try:
+        if indexed:
+            reader.index = [reader.key(_parse(f"_[{indexed[2]}]").slice)]
+        target = reader.operand("w")
+        value = reader.value(_parse(source))
+        value = _OPERATORS[_UPDATES[update]](target, value) if update else value
+    except RetouchError:
+        raise
+    except (
+        SyntaxError,
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        RecursionError,
+        MemoryError,
+    ) as error:
+        reason = (
+            error.msg if isinstance(error, SyntaxError) else str(error) or "it is nested too deeply"
+        )
+        raise RetouchValueError(f"cannot read --set {text!r:.200}: {reason}") from None
+    target[...] = value
+    return list(whole)
+
+
+def _parse(source: str) -> Any:
+    return ast.parse(source, mode="eval").body
+
+
+class _Reader:
+    def __init__(self, names: Mapping[str, Weights]) -> None:
+        self.names = names
+        self.index: list[Any] = []  # the target's index, if it has one
+
+    def operand(self, name: str) -> Any:
+        """A name stands for the same region as the target, unless it has an index of its own."""
+        if name in _NUMBERS:
+            return _NUMBERS[name]
+        if name not in self.names:
+            raise ValueError(f"{name} is not w, nor a name given by --with {name}=PATH")
+        return self.names[name].at[self.index[0]] if self.index else self.names[name]
+
+    def value(self, node: ast.expr) -> Any:
+        result = self._value(node)
+        if isinstance(result, Formula):
+            result.as_node()  # an error further on must not leave a warning about this part
+        return result
+
+    def _value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=int() | float() as number):
+                return number
+            case ast.Name(id=name):
+                return self.operand(name)
+            case ast.Subscript(value=ast.Name(id=name), slice=key) if name in self.names:
+                return self.names[name].at[self.key(key)]
+            case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](self.value(operand))
+            case (
+                ast.BinOp(left=left, op=op, right=right)
+                | ast.Compare(left=left, ops=[op], comparators=[right])
+            ) if type(op) in _OPERATORS:
+                a, b = self.value(left), self.value(right)
+                # In floats, since 9**9**9 as an integer would take forever.
+                a = float(a) if isinstance(op, ast.Pow) and isinstance(a, int) else a
+                return _OPERATORS[type(op)](a, b)
+            case ast.Attribute(value=owner, attr=name) if name in _PROPERTIES:
+                return self.member(owner, name)
+            case ast.Call(func=function, args=args, keywords=keywords) if all(
+                k.arg for k in keywords
+            ):
+                named = {str(k.arg): self.argument(k.value) for k in keywords}
+                return self.function(function)(*map(self.argument, args), **named)
+        hint = "; a decimal point is written ." * isinstance(node, ast.Tuple)
+        raise ValueError(f"{ast.unparse(node):.60} is not allowed in a formula{hint}")
+
+    def argument(self, node: ast.expr) -> Any:
+        return None if isinstance(node, ast.Constant) and node.value is None else self.value(node)
+
+    def function(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name(id=name) | ast.Attribute(value=ast.Name(id="rt"), attr=name) if (
+                name in _FUNCTIONS
+            ):
+                return _FUNCTIONS[name]
+            case ast.Attribute(value=owner, attr=name) if name in _METHODS:
+                return self.member(owner, name)
+        allowed = ", ".join([*_FUNCTIONS, *(f".{name}" for name in _METHODS)])
+        raise ValueError(f"{ast.unparse(node):.60} cannot be called; these can: {allowed}")
+
+    def member(self, owner: ast.expr, name: str) -> Any:
+        value = self.value(owner)
+        if not isinstance(value, Arithmetic):
+            raise ValueError(f".{name} needs tensors, not a number")
+        return getattr(value, name)
+
+    def key(self, node: ast.expr | None) -> Any:
+        match node:
+            case None:
+                return None
+            case ast.Tuple(elts=parts):
+                return tuple(map(self.key, parts))
+            case ast.List(elts=parts):
+                return list(map(self.key, parts))
+            case ast.Slice(lower=lower, upper=upper, step=step):
+                return slice(self.key(lower), self.key(upper), self.key(step))
+            case ast.Constant(value=value) if value is Ellipsis:
+                return ...
+        number = self.value(node)
+        if type(number) is not int:
+            raise ValueError("an index holds whole numbers, slices, lists and ...")
+        return number

@@ -1,0 +1,29 @@
+"""Drops and renames the tensors of a draft."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from retouch.base.errors import RetouchValueError
+from retouch.base.names import brief
+from retouch.features.loading.renaming import Renamer
+from retouch.features.loading.sources import Item
+from retouch.stores.files.checkpoint import FileStore
+from retouch.stores.store import Listing
+from retouch.views.weights import Weights, select, view_of
+
+
+def rearrange(draft: Weights, drop: Sequence[Any], rename: Mapping[str, str]) -> None:
+    """Drop what the selectors match, then rename the rest as `rt.load` would."""
+    view = view_of(draft)
+    store, listing = view.store, view.store.listing()
+    assert isinstance(store, FileStore)
+    dropped = {slot.name for slot in select(view, list(drop)).slots(listing)} if drop else set()
+    items = {s.name: Item(s.value, (s.name,)) for s in listing.listed if s.name not in dropped}
+    kept = list(items)
+    renamed = Renamer(list(rename.items())).apply(items, str, Listing([]), {})
+    if clashes := renamed.keys() & items.keys():
+        raise RetouchValueError(
+            f"renaming would overwrite {brief(clashes)}; drop or rename those too."
+        )
+    names = {item.origins[0]: name for name, item in renamed.items()}
+    store.rename({old: names.get(old, old) for old in kept})

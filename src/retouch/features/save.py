@@ -1,0 +1,154 @@
+"""Writes a model, weights or a formula to disk."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retouch.base import private
+from retouch.base.errors import RetouchValueError
+from retouch.base.names import count
+from retouch.base.progress import progress
+from retouch.base.tables import dtype_name, size
+from retouch.engines import dispatch
+from retouch.features.snapshot import checked_dtype, program_of
+from retouch.plan.results import Results
+from retouch.stores.files import writing
+from retouch.stores.files.companions import with_dtype
+from retouch.stores.mapping import loose_slot
+from retouch.stores.memory import Memory
+from retouch.stores.module import module_store
+from retouch.stores.slot import Slot
+from retouch.stores.slots.computed import Computed
+from retouch.stores.slots.refused import Refused
+from retouch.stores.structure import saves_its_own_way
+from retouch.stores.values import Value
+
+
+@dataclass(frozen=True, repr=False)
+class Saving:
+    """What `rt.save` wrote, or with `dry_run` would write."""
+
+    path: Path
+    files: list[str]
+    tensors: int
+    nbytes: int
+
+    def __repr__(self) -> str:
+        return f"{self.path}: {count(self.tensors, 'tensor')}, {size(self.nbytes)}, {count(len(self.files), 'file')}"
+
+
+def save(
+    source: Any,
+    path: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    max_shard_size: int | str | None = None,
+    *,
+    dry_run: bool = False,
+) -> Saving:
+    """Save a formula, or anything `rt.weights` takes, to a .safetensors or .pt file or a folder.
+
+    A folder gets shards of at most `max_shard_size` (5 GB), their index, and the first source's
+    config and tokenizer files. safetensors output is streamed. `dtype` applies to floating-point
+    tensors. A kill or a full disk leaves the old checkpoint or the new one, whole.
+    """
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fspath(path):
+        raise RetouchValueError(
+            "write rt.save(source, path), with the path of a local file or folder."
+        )
+    where, chosen = Path(path).expanduser(), checked_dtype(dtype)
+    folder = writing.kind_of(where) == "folder"
+    contents = _contents(source, chosen, folder)
+    files = writing.plan_files(where, contents, max_shard_size)
+    total = sum(value.nbytes for value in contents.tensors.values())
+    if not dry_run:
+        with progress("saving", total) as advance:
+
+            def fill(targets: Sequence[Value], values: Sequence[Value]) -> None:
+                for task in dispatch.prepare(targets, values):
+                    task.run()
+                    advance(sum(targets[i].nbytes for i in task.jobs))
+
+            writing.write(where, contents, files, fill)
+    return Saving(
+        where, [*files, *contents.companions], len(contents.tensors) + len(contents.objects), total
+    )
+
+
+def _contents(source: Any, dtype: torch.dtype | None, folder: bool) -> writing.Contents:
+    own = isinstance(source, nn.Module) and any(map(saves_its_own_way, source.modules()))
+    state = _as_saved(source) if own else {}
+    tensors = {name: item for name, item in state.items() if isinstance(item, Tensor)}
+    results = Results(program_of(tensors if own else source), dtype, saving=True)
+    view = results.first.view
+    store = module_store(source) if own else view.store
+    contents = writing.Contents(versions=store.versions(), metadata=store.metadata())
+    stored: dict[tuple[str, int], str] = {}
+    for slot, value in (pair for top in results.all("saved") for pair in _raw_form(results, *top)):
+        if isinstance(slot, Refused) and not isinstance(slot.value, Memory):
+            if not results.program.is_copy or dtype:
+                raise RetouchValueError(
+                    f"nothing was saved: {slot.name} is quantized or sparse, and can only be saved as it is."
+                )
+            contents.objects[slot.key] = slot.held.detach()
+        elif (
+            first := stored.setdefault((results.listing.first_name(slot), id(value)), slot.key)
+        ) == slot.key:
+            contents.tensors[slot.key] = value
+        else:
+            contents.ties[slot.key] = first
+    extras = {k: v for k, v in state.items() if k not in tensors} if own else store.extra_state()
+    for name, item in extras.items() if view.names is None else ():
+        if isinstance(item, Tensor):
+            contents.tensors[name] = loose_slot(name, item).source()
+        else:
+            contents.objects[name] = item
+    if not (contents.tensors or contents.objects):
+        raise RetouchValueError("nothing was saved: the source has no tensors.")
+    if folder:
+        companions = store.companions_later()()
+        contents.companions = with_dtype(companions, dtype_name(dtype)) if dtype else companions
+        if "adapter_config.json" in companions and any(
+            "lora_" in name for name in contents.tensors
+        ):
+            contents.stem = "adapter_model"
+        else:
+            contents.companions.pop("adapter_config.json", None)
+    return contents
+
+
+def _as_saved(module: nn.Module) -> dict[str, Any]:
+    """The state dict of a module that has a say in it, without wrappers in the names."""
+    store = module_store(module)
+    root = next((site for site in store.sites()[::-1] if not site.key), store.sites()[0]).module
+    return {
+        ".".join(part for part in name.split(".") if part not in private.WRAPPED): item
+        for name, item in root.state_dict().items()
+    }
+
+
+def _raw_form(results: Results, slot: Slot, value: Value) -> Iterator[tuple[Slot, Value]]:
+    """A computed weight as the raw tensors that `load_state_dict` expects."""
+    whole = results.first.view.index is None
+    if isinstance(slot, Refused) or not (
+        slot.raws and whole and (results.program.is_copy or isinstance(slot, Computed))
+    ):
+        yield slot, value
+        return
+    lowered = (
+        {}
+        if results.program.is_copy
+        else dict(slot.lower(value.ready().load().to(slot.value.dtype), False))
+    )
+    for raw in slot.leaves():
+        if raw.persistent:
+            yield (
+                raw,
+                results.stored(raw, Memory(lowered[raw]))
+                if raw in lowered
+                else results.copy_of(raw),
+            )

@@ -1,0 +1,131 @@
+"""Replaces files so that a kill at any moment leaves all the old ones or all the new ones.
+
+New files are written in a hidden work folder. One file then takes a rename. For several, each
+name first becomes a link through `current`, which leads to the old files; one rename points
+`current` at the new ones; then the real files take the links' places.
+"""
+
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from retouch.base.errors import RetouchOSError, RetouchValueError
+
+PREFIX = ".retouch-work-"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _flush(path: Path) -> None:
+    with _opened(path) as fd:
+        os.fsync(fd)
+
+
+def _lock(fd: int, how: int) -> bool:
+    try:
+        fcntl.flock(fd, how)
+    except OSError:  # held by another save, or a file system without locks
+        return False
+    return True
+
+
+def refuse_hub_cache(folder: Path) -> None:
+    """Files in the hub's cache stand for a revision, and must stay what they are."""
+    parts = folder.resolve().parts
+    if any(
+        a.startswith("models--") and b in ("snapshots", "blobs")
+        for a, b in zip(parts, parts[1:], strict=False)
+    ):
+        raise RetouchValueError(f"{folder} is in the Hugging Face cache. Save somewhere else.")
+
+
+@contextmanager
+def publishing(folder: Path, stale: Callable[[], Iterable[str]] = tuple) -> Iterator[Path]:
+    """Yield a place to write what should appear in `folder`. `stale` names files that go with it."""
+    refuse_hub_cache(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    work = folder / f"{PREFIX}{uuid.uuid4().hex[:12]}"
+    with _opened(folder) as outer:
+        _lock(outer, fcntl.LOCK_EX)
+        _recover(folder)
+        (work / "new").mkdir(parents=True)
+        with _opened(work) as inner:
+            _lock(inner, fcntl.LOCK_EX)
+            _lock(outer, fcntl.LOCK_UN)
+            try:
+                yield work / "new"
+                _lock(outer, fcntl.LOCK_EX)
+                _switch(folder, work, set(stale()))
+            finally:
+                _settle(folder, work)
+
+
+def _switch(folder: Path, work: Path, stale: set[str]) -> None:
+    new = work / "new"
+    written = sorted(entry.name for entry in new.iterdir())
+    names = sorted({*written, *stale})
+    existing = [name for name in names if os.path.lexists(folder / name)]
+    for name in written if existing else ():
+        if (folder / name).is_file() and not (folder / name).is_symlink():
+            shutil.copymode(folder / name, new / name)  # a private file stays private
+        _flush(new / name)
+    if len(names) == 1:
+        (new / names[0]).replace(folder / names[0])
+    else:
+        _link_through(folder, work, names, existing)
+        (work / "next").symlink_to("new")
+        (work / "next").replace(work / "current")
+    for path in (work, folder) if existing else ():
+        with suppress(OSError):  # not every file system can flush a folder
+            _flush(path)
+
+
+def _link_through(folder: Path, work: Path, names: list[str], existing: list[str]) -> None:
+    old = work / "old"
+    old.mkdir()
+    try:
+        (work / "current").symlink_to("old")
+        for name in existing:
+            if (folder / name).is_symlink():
+                (old / name).symlink_to((folder / name).resolve())
+            else:
+                (old / name).hardlink_to(folder / name)
+    except OSError as error:
+        raise RetouchOSError(
+            f"cannot replace several files in {folder} at once, since links fail there "
+            f"({error.strerror}). Save to a folder that does not exist yet."
+        ) from error
+    for path in (old, work / "new", work, folder) if existing else ():
+        with suppress(OSError):
+            _flush(path)
+    for name in names:
+        (work / "link").symlink_to(Path(work.name, "current", name))
+        (work / "link").replace(folder / name)
+
+
+def _settle(folder: Path, work: Path) -> None:
+    """Turn links through `current` into the files they lead to, then remove the work folder."""
+    for entry in folder.iterdir() if (work / "current").is_symlink() else ():
+        if entry.is_symlink() and entry.readlink().parts[:1] == (work.name,):
+            real = work / "current" / entry.name
+            real.replace(entry) if os.path.lexists(real) else entry.unlink()
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def _recover(folder: Path) -> None:
+    """Clear up after saves that were killed; a running one holds the lock on its work folder."""
+    for work in folder.glob(f"{PREFIX}*"):
+        with suppress(OSError), _opened(work) as fd:
+            if _lock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                _settle(folder, work)
