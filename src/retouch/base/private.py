@@ -1,4 +1,4 @@
-"""Every private torch name that retouch needs. `tests/test_private.py` pins each one."""
+"""Every private torch name that retouch needs. `tests/core/test_private.py` pins each one."""
 
 import io
 import sys
@@ -39,7 +39,6 @@ SPECTRAL_VECTORS = ("_u", "_v")
 
 DispatchMode = TorchDispatchMode
 SpectralNorm = parametrizations._SpectralNorm
-WeightNorm = parametrizations._WeightNorm
 NormBase = nn.modules.batchnorm._NormBase
 ConvBase = nn.modules.conv._ConvNd
 weight_norm: Callable[[Tensor, Tensor, int], Tensor] = torch._weight_norm
@@ -76,7 +75,7 @@ def is_frozen(tensor: Tensor) -> bool:
 def inner_tensors(tensor: Tensor) -> list[str] | None:
     """The attributes that hold a wrapper subclass's data, or None for an ordinary tensor."""
     if hasattr(tensor, "__tensor_flatten__"):
-        return list(tensor.__tensor_flatten__()[0])
+        return [n for n in tensor.__tensor_flatten__()[0] if isinstance(getattr(tensor, n), Tensor)]
     return None if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ else []
 
 
@@ -86,11 +85,9 @@ def packed_tensors(module: Any) -> tuple[Tensor, Tensor | None] | None:
     return found if isinstance(found, tuple) and isinstance(found[0], Tensor) else None
 
 
-def hook_function(hook: Any) -> tuple[Callable[..., Any], bool]:
-    """The function behind a load hook, and whether it takes the module first."""
-    if isinstance(hook, nn.modules.module._WrappedHook):
-        return hook.hook, hook.with_module
-    return hook, False
+def hook_function(hook: Any) -> Any:
+    """The function behind a load hook."""
+    return hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook
 
 
 def default_globals() -> set[str]:

@@ -95,7 +95,9 @@ def _on_outputs(model: nn.Module, hear: Callable[[str, nn.Module, Tensor], None]
         if tensor is not None and tensor.is_floating_point() and tensor.layout is torch.strided:
             hear(name, module, tensor)
 
-    names = {site.module: site.name.rstrip(".") for site in reversed(module_store(model).sites())}
+    names = {
+        site.module: site.name.rstrip(".") for site in reversed(module_store(model).listing().sites)
+    }
     with ExitStack() as stack:
         for module, name in names.items():
             if name and not isinstance(module, torch.jit.ScriptModule):
@@ -127,8 +129,8 @@ def _first_difference(a: nn.Module, b: nn.Module, example: Any, tolerance: float
 
     with _on_outputs(a, note_twin):
         run(a, example, note_all)
-    names = {site.name for site in module_store(a).sites()}
-    alike = names == {site.name for site in module_store(b).sites()}
+    names = {site.name for site in module_store(a).listing().sites}
+    alike = names == {site.name for site in module_store(b).listing().sites}
     lineage = _Lineage()
     suspects: list[str] = []
     excused = 0

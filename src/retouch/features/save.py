@@ -16,6 +16,7 @@ from retouch.base.progress import progress
 from retouch.base.tables import dtype_name, size
 from retouch.engines import dispatch
 from retouch.features.snapshot import checked_dtype, program_of
+from retouch.plan.overlap import disagree
 from retouch.plan.results import Results
 from retouch.stores.files import writing
 from retouch.stores.files.companions import with_dtype
@@ -123,8 +124,7 @@ def _contents(source: Any, dtype: torch.dtype | None, folder: bool) -> writing.C
 
 def _as_saved(module: nn.Module) -> dict[str, Any]:
     """The state dict of a module that has a say in it, without wrappers in the names."""
-    store = module_store(module)
-    root = next((site for site in store.sites()[::-1] if not site.key), store.sites()[0]).module
+    root = next(s.module for s in module_store(module).listing().sites[::-1] if not s.key)
     return {
         ".".join(part for part in name.split(".") if part not in private.WRAPPED): item
         for name, item in root.state_dict().items()
@@ -139,11 +139,9 @@ def _raw_form(results: Results, slot: Slot, value: Value) -> Iterator[tuple[Slot
     ):
         yield slot, value
         return
-    lowered = (
-        {}
-        if results.program.is_copy
-        else dict(slot.lower(value.ready().load().to(slot.value.dtype), False))
-    )
+    lowered: dict[Slot, Tensor] = {}
+    if not results.program.is_copy and disagree(value := value.ready(), slot.value, slot.value):
+        lowered.update(slot.lower(value.load().to(slot.value.dtype), False))
     for raw in slot.leaves():
         if raw.persistent:
             yield (

@@ -1,7 +1,7 @@
 """Copies of raw tensors, and the way back to them."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -18,7 +18,7 @@ from retouch.stores.memory import Memory, empty, layout_of, new_bytes, view
 from retouch.stores.regions import region
 from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import Plain
-from retouch.stores.slots.refused import Absent, Refused
+from retouch.stores.slots.refused import Absent, Refused, opaque
 from retouch.stores.values import Value
 from retouch.stores.wrappers import SHARDED
 
@@ -174,10 +174,7 @@ def set_data(held: Tensor, new: Tensor, gradient: Tensor | None = None) -> None:
 
 def _copy_back(held: Tensor, saved: Tensor) -> None:
     """Sparse and quantized tensors copy only from their own kind."""
-    dense: Iterable[Tensor] = [
-        t.dequantize() if t.is_quantized else t.to_dense() for t in (held.detach(), saved)
-    ]
-    now, before = map(Memory, dense)
+    now, before = opaque(held), opaque(saved)
     if now.shape != before.shape or differing([(now, before)])[0]:
         with torch.no_grad():
             held.copy_(saved)

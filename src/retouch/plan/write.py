@@ -126,7 +126,7 @@ class Write:
 
     def _add_indirect(self, slot: Slot, value: Value, index: Index | None) -> None:
         """A computed weight is lowered to its raw tensors; a draft only records the value."""
-        if self.store.deferred and any(True for _ in memories_in(value)):
+        if self.store.deferred and memories_in(value):
             value = staged(Job(slot, value, value))  # live memory may change before it is read
         whole = value if index is None else Patched(slot.source(), index, value)
         if self.store.deferred:

@@ -1,7 +1,7 @@
 """Live tensors as values, with the address ranges that reveal ties and overlap."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from operator import gt
 
@@ -97,6 +97,16 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.view(BITS[tensor.itemsize])
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """A tensor of any layout as a strided one."""
+    if not tensor.is_sparse:
+        return tensor.to_dense()
+    # `to_dense` can drop values whose strides are 0, as the gradient of a sum has them.
+    tensor = tensor.detach().coalesce()
+    out = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return out.index_put_(tuple(tensor.indices()), tensor.values())
+
+
 Layout = tuple[Shape, torch.dtype, torch.device, Shape | None]
 
 
@@ -166,7 +176,7 @@ def clusters(memories: Sequence[Memory]) -> list[list[int]]:
     return [sorted(group) for group in groups if len(group) > 1]
 
 
-def memories_in(value: Value) -> Iterable[Memory]:
+def memories_in(value: Value) -> Sequence[Memory]:
     """All live memory that a value reads."""
     if isinstance(value, Memory):
         return (value,)

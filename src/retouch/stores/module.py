@@ -50,19 +50,12 @@ class ModuleStore(Store):
         """The module."""
         return self.module
 
-    def _current(self) -> "_Scan":
+    def listing(self) -> Listing:
+        """The slots as they are now."""
         scan = self._scan
         if scan is None or not scan.still_true():
             scan = self._scan = _Scan(self.module)
-        return scan
-
-    def listing(self) -> Listing:
-        """The slots as they are now."""
-        return self._current().listing
-
-    def sites(self) -> list[Site]:
-        """Every module of the model, once for each name it has."""
-        return self._current().sites
+        return scan.listing
 
     def find(self, name: str) -> Slot | None:
         """Check only the way to one tensor, so that a loop over names stays linear."""
@@ -71,22 +64,22 @@ class ModuleStore(Store):
 
     def bindings(self, slots: Sequence[Slot] | None) -> Callable[[], None]:
         """Note the modules' structure around these slots."""
-        return structure.remember(self.sites() if slots is None else None, slots or ())
+        return structure.remember(self.listing().sites if slots is None else None, slots or ())
 
     def versions(self) -> dict[str, Any]:
         """Each module's version."""
-        return {s.key[:-1]: {"version": private.version_of(s.module)} for s in self.sites()}
+        return {s.key[:-1]: {"version": private.version_of(s.module)} for s in self.listing().sites}
 
     def companions_later(self) -> Callable[[], dict[str, bytes]]:
         """The configs of a transformers model, seen through its wrappers."""
-        roots = (site.module for site in self.sites() if not site.key)
+        roots = (site.module for site in self.listing().sites if not site.key)
         return next((companions.of_model(m) for m in roots if "config" in vars(m)), dict)
 
     def extra_state(self) -> dict[str, Any]:
         """What modules return from `get_extra_state`."""
         return {
             site.key + private.EXTRA_STATE: site.module.get_extra_state()
-            for site in self.sites()
+            for site in self.listing().sites
             if structure.has_extra_state(site.module)
         }
 
@@ -115,7 +108,9 @@ class _Scan:
         slots: dict[str, Slot] = {}
         unusual = self._walk(root, slots)
         found = [slot for site in unusual for find in KINDS for slot in find(site, slots)]
-        self.listing = Listing(_with_computed(slots, found) if found else slots.values())
+        self.listing = Listing(
+            _with_computed(slots, found) if found else slots.values(), self.sites
+        )
         plain = [slot for slot in self.listing.all.values() if isinstance(slot, Plain)]
         self.stable &= all(s.raws for s in found) and len(plain) == len(slots)
         self.stable &= all(slot.held is slot.memory.tensor for slot in plain)

@@ -12,7 +12,7 @@ from retouch.base.errors import RetouchValueError
 from retouch.stores.files.standins import StandIn, as_array
 from retouch.stores.mapping import MAX_DEPTH
 
-MAX_ENTRIES = 5_000_000  # a pickle can name one container many times over
+MAX_ENTRIES = 2_000_000  # a pickle can name one container many times over
 
 State = dict[str, Any]  # tensors, arrays and extra state, by dotted name
 
@@ -56,7 +56,7 @@ class _Walk:
                 inner = self.visit(child, f"{path}.{name}" if path else name, depth + 1, is_module)
                 state.update((f"{name}.{key}", value) for key, value in inner.items())
         self._open.discard(id(item))
-        self._budget -= len(children) + len(state)
+        self._budget -= 1 + len(state)
         if self._budget < 0:
             raise RetouchValueError(f"the checkpoint has more than {MAX_ENTRIES:,} entries.")
         if state and not in_module:

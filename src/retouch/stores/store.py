@@ -11,7 +11,7 @@ from retouch.base.errors import RetouchKeyError
 from retouch.base.names import nearest, quote
 
 if TYPE_CHECKING:
-    from retouch.stores.slot import Slot
+    from retouch.stores.slot import Site, Slot
     from retouch.stores.values import Value
 
 _serials = itertools.count()
@@ -20,7 +20,8 @@ _serials = itertools.count()
 class Listing:
     """The slots of a store at one moment. A store makes a new one when anything moves."""
 
-    def __init__(self, slots: Iterable[Slot]) -> None:
+    def __init__(self, slots: Iterable[Slot], sites: Sequence[Site] = ()) -> None:
+        self.sites = sites  # every module of a model, once for each name it has
         self.all = {slot.name: slot for slot in slots}
         self.computed = [slot for slot in self.all.values() if slot.raws]
         for slot in self.computed:

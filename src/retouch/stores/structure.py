@@ -145,13 +145,13 @@ class _ModuleState:
             _put_back(now, before, torchs.__contains__)
 
     def _hook_owned(self, hook: Any) -> bool:
-        norm = getattr(private.hook_function(hook)[0], "fn", None)
+        norm = getattr(private.hook_function(hook), "fn", None)
         return norm is None or self._owns(norm.name)
 
 
 def is_torchs_own(hook: Any) -> bool:
     """Whether a state-dict hook is one that `torch.nn` installs for itself."""
-    return (getattr(private.hook_function(hook)[0], "__module__", "") or "").startswith("torch.nn.")
+    return (getattr(private.hook_function(hook), "__module__", "") or "").startswith("torch.nn.")
 
 
 def saves_its_own_way(module: nn.Module) -> bool:

@@ -18,8 +18,9 @@ from retouch.stores.opening import open_store
 from retouch.stores.regions import Index, region
 from retouch.stores.slot import Slot
 from retouch.stores.store import no_match
-from retouch.views import guard
 from retouch.views.formula import Arithmetic, Formula, Operand, node_of
+from retouch.views.guard import Guard, guard
+from retouch.views.handles import Handle, keep_replaced
 from retouch.views.listing import contents
 from retouch.views.selectors import Chooser, Selector
 
@@ -64,8 +65,8 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
         return slot
 
     def _tensor(self, slot: Slot) -> Tensor:
-        handle = guard.Handle(self._view, slot)
-        return guard.guard(handle.tensor, handle)
+        handle = Handle(self._view, slot)
+        return guard(handle.tensor, handle)
 
     def __getitem__(self, name: Any) -> Any:
         return self if name is Ellipsis else self._tensor(self._slot(name))
@@ -77,12 +78,12 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
             return
         node = node_of(value)
         slot = self._slot(name)
-        if isinstance(value, guard.Guard):
-            value = guard.assigned_value(value, self._view, slot)
+        if isinstance(value, Guard):
+            value = value.handle.assigned(value.plain, self._view, slot)
             if value is None:
                 return
             node = node_of(value)
-        landed = guard.keep_replaced(self._view, slot)
+        landed = keep_replaced(self._view, slot)
         target = View(self._view.store, (slot.name,), self._view.index)
         assign(target, Program(node), strict=not isinstance(value, Formula))
         landed()

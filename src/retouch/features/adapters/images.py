@@ -55,7 +55,7 @@ class Interpolate(Adapter):
 
     `grid=((14, 14), (24, 32))` gives a table's old and new grid, with one to three axes; the
     `prefix` class tokens before it are kept. Square grids after class tokens need neither.
-    A kernel is rescaled so that its response to a flat image stays about the same.
+    A kernel is rescaled so that its response to a flat image stays the same.
     """
 
     def __init__(
@@ -90,13 +90,16 @@ class Interpolate(Adapter):
         axes = slice(1, -1) if last else slice(2, None)
         if old[axes] == new[axes]:
             return source
-        scale = math.prod(old[axes]) / math.prod(new[axes]) if is_kernel else 1
 
         def compute() -> Tensor:
             values = source.load().to(_exact(source))
             if last:
                 return _resample(values.movedim(-1, 1), new[axes]).movedim(1, -1)
-            return _resample(values, new[axes]) * scale
+            result, spatial = _resample(values, new[axes]), list(range(2, len(old)))
+            if is_kernel:  # each filter keeps its sum
+                result += values.mean(spatial, True) - result.mean(spatial, True)
+                result *= math.prod(old[axes]) / math.prod(new[axes])
+            return result
 
         shape = (old[0], *new[axes], old[-1]) if last else (*old[:2], *new[axes])
         return Lazy(shape, _exact(source), compute, [source])

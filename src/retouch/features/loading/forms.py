@@ -25,18 +25,17 @@ FORMS = {
 _FIRST_RAW = re.compile(r"(.*\.)?parametrizations\.(\w+)\.original0?|(.*\.)?(\w+)_(?:g|orig)")
 
 
-def reopen(matching: Matching, adapted: set[str]) -> None:
-    """Unmatch raw tensors that need an adapter, so that it works on the weight they stand for."""
+def _reopen(matching: Matching) -> None:
+    """Unmatch raw tensors of other shapes, so that they are loaded as the weight they stand for."""
     for slot in matching.model.computed:
         found = {raw: item for raw in slot.leaves() if (item := matching.matched.get(raw.name))}
-        if slot.name in adapted and any(
-            item.value.shape != raw.value.shape for raw, item in found.items()
-        ):
+        if any(item.value.shape != raw.value.shape for raw, item in found.items()):
             matching.pending.update({raw.name: matching.matched.pop(raw.name) for raw in found})
 
 
 def fix_forms(matching: Matching) -> None:
     """Respell a complete set of raw tensors for the model, or fold it into the plain weight."""
+    _reopen(matching)
     for name in [
         name for name in matching.pending if name.endswith(("_g", "_orig", "original", "original0"))
     ]:
@@ -49,6 +48,7 @@ def fix_forms(matching: Matching) -> None:
             for names in ([stem + part.format(attribute) for part in s] for s in spellings):
                 if all(raw in matching.pending for raw in names):
                     _convert(matching, slot, form, names)
+    matching.take_exact()
 
 
 def _convert(matching: Matching, slot: Slot, form: str, names: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ from retouch.base.names import quote
 from retouch.features.loading.sources import Item, suffixes
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
+from retouch.stores.wrappers import UNUSED
 
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 _RAW_ENDINGS = ("_g", "_v", "_orig", "_mask", "_u")
@@ -96,6 +97,14 @@ class Matching:
     def _adapter_names(self) -> list[str]:
         layers = {s.site.lora.module for s in self.model.all.values() if s.site and s.site.lora}
         return sorted({name for layer in layers for name in getattr(layer, "r", ())})
+
+    def fill_peft_originals(self) -> None:
+        """A plain model's tensor also goes to the original that PEFT keeps beside its own copy."""
+        for slot in self.model.all.values() if len(self.model.listed) < len(self.model.all) else ():
+            item = self.matched.get(slot.name.replace("original_module.", ""))
+            if slot.site and slot.site.refusal is UNUSED and item and self.is_open(slot):
+                if "base_model." not in item.origins[0] and slot.name not in self.kept:
+                    self.matched[slot.name] = item
 
     def fix_norm_names(self) -> None:
         """TensorFlow's gamma and beta."""

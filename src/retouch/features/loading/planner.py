@@ -17,7 +17,6 @@ from retouch.features.loading.rules import Rules
 from retouch.features.loading.shapes import Shaper
 from retouch.features.loading.sources import Item, read_source
 from retouch.plan.view import View
-from retouch.stores.module import ModuleStore
 from retouch.stores.slot import Site, Slot
 from retouch.stores.slots.refused import Absent
 from retouch.stores.structure import has_extra_state
@@ -33,7 +32,7 @@ class Planner:
     def __init__(self, view: View, source: Any, rules: Rules, spell: Spell) -> None:
         self.view, self.rules, self.spell = view, rules, spell
         self.model = view.store.listing()
-        self.sites = view.store.sites() if isinstance(view.store, ModuleStore) else []
+        self.sites = self.model.sites
         whole = view.names is None
         self.delegations = [Delegation(site) for site in hooked_sites(self.sites) if whole]
         self._by_site = {id(d.site): d for d in self.delegations}
@@ -120,8 +119,8 @@ class Planner:
         for step in steps:
             if matching.pending:
                 step()
-        forms.reopen(matching, set(self.adapters))
         forms.fix_forms(matching)
+        matching.fill_peft_originals()
         for site in models:
             declared.ignore_obsolete(matching, site)
         return matching

@@ -78,8 +78,8 @@ class Rules:
         lines = []
         for name, entries in parts.items():
             start, end = "{}" if name in ("rename", "adapt") else "[]"
-            if len(entries) == 1:
-                lines.append(f"{name}={start}{entries[0]}{end},")
+            if entries and (len(entries) == 1 or sum(map(len, entries)) < 70):
+                lines.append(f"{name}={start}{', '.join(entries)}{end},")
             elif entries:
                 lines += [f"{name}={start}", *(f"    {entry}," for entry in entries), f"{end},"]
         return "\n".join(lines)

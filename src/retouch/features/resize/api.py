@@ -19,7 +19,7 @@ from retouch.features.loading.rules import Rules
 from retouch.features.resize.changes import Change, add_followers, change_for, fresh_values
 from retouch.features.resize.layers import CANNOT, Reshaping, is_affine
 from retouch.plan.write import fits
-from retouch.stores.memory import Memory, empty
+from retouch.stores.memory import Memory, dense, empty
 from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import Plain
 from retouch.stores.store import Listing
@@ -100,7 +100,7 @@ def resize(
                 }.values():
                     if held.grad is not None:
                         gradients[name] = (
-                            torch.empty_like(new[name]).copy_(move(held.grad.to_dense(), 0))
+                            torch.empty_like(new[name]).copy_(move(dense(held.grad), 0))
                             if move
                             else torch.zeros_like(new[name])
                         )

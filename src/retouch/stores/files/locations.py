@@ -45,7 +45,7 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
 
 def weights_in(folder: Path) -> Path:
     """The one checkpoint of a folder."""
-    names = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
+    names = sorted(entry.name for entry in folder.glob("[!.]*") if entry.is_file())
     for group in (
         [name for name in USUAL if name in names][:1],
         [name for name in names if name.endswith(".safetensors.index.json")],

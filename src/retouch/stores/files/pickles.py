@@ -17,7 +17,7 @@ from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.base.tables import dtype_name
 from retouch.stores.files.extent import Extent, OpenFile
-from retouch.stores.files.standins import globals_used, stand_in
+from retouch.stores.files.standins import Survey
 
 MAX_PICKLE = 1 << 28  # bytes of structure in a zip file, tensors aside
 
@@ -38,8 +38,7 @@ def read(file: OpenFile, zipped: bool) -> tuple[Any, Locate]:
         try:
             tree = _load(file, records is not None, storages)
         except pickle.UnpicklingError:
-            with _allowing, torch.serialization.safe_globals(_stand_ins(file, zipped)):
-                tree = _load(file, records is not None, storages)
+            tree = _load_with_stand_ins(file, zipped, records is not None, storages)
     except (RetouchValueError, MemoryError):
         raise
     except pickle.UnpicklingError as error:
@@ -53,7 +52,7 @@ def read(file: OpenFile, zipped: bool) -> tuple[Any, Locate]:
     return tree, _locator(file, records or {}, storages)
 
 
-def _load(file: OpenFile, mapped: bool, storages: list[Any]) -> Any:
+def _load(file: OpenFile, mapped: bool, storages: list[Any], data: bytes | None = None) -> Any:
     def note(storage: Any, location: str) -> Any:
         storages.append(storage)
         return storage
@@ -62,7 +61,7 @@ def _load(file: OpenFile, mapped: bool, storages: list[Any]) -> Any:
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
         if mapped:
             return torch.load(file.path, map_location=note, weights_only=True, mmap=True)
-        with file.path.open("rb") as stream:
+        with io.BytesIO(data) if data else file.path.open("rb") as stream:
             return torch.load(stream, map_location=note, weights_only=True, mmap=False)
 
 
@@ -95,19 +94,24 @@ def _records(file: OpenFile) -> dict[int, int] | None:
     return records
 
 
-def _stand_ins(file: OpenFile, zipped: bool) -> list[Any]:
+def _load_with_stand_ins(file: OpenFile, zipped: bool, mapped: bool, storages: list[Any]) -> Any:
+    data = None
     if zipped:
         with zipfile.ZipFile(file.path) as archive:
             name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            uses = globals_used(io.BytesIO(archive.read(name)))
+            survey = Survey(io.BytesIO(archive.read(name)))
     else:
         with file.path.open("rb") as stream:
-            uses = [globals_used(stream) for _ in range(4)][-1]  # after three small preambles
-    allowed = private.default_globals() | {
-        entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
-        for entry in torch.serialization.get_safe_globals()
-    }
-    return [(stand_in(name, ops), name) for name, ops in uses.items() if name not in allowed]
+            survey = [Survey(stream) for _ in range(4)][-1]  # after three small preambles
+        data = survey.without_sources(file.path.read_bytes())
+    with _allowing:
+        # Only missing names are added, since leaving the block removes all that it names.
+        already = private.default_globals() | {
+            entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+            for entry in torch.serialization.get_safe_globals()
+        }
+        with torch.serialization.safe_globals(survey.allowed(already)):
+            return _load(file, mapped, storages, data)
 
 
 def _unsafe(file: OpenFile, error: Exception) -> RetouchValueError:

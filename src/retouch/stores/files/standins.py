@@ -1,5 +1,6 @@
 """Inert stand-ins for the classes that a pickle names, so that `weights_only=True` can read it."""
 
+import pickle
 import pickletools
 from collections import OrderedDict
 from typing import IO, Any
@@ -7,6 +8,9 @@ from typing import IO, Any
 import numpy as np
 
 from retouch.base import private
+
+_SOURCE = object()
+_KEEPING = ("REDUCE", "NEWOBJ", "BUILD", "SETITEM", "APPEND")  # leave the same object on the stack
 
 
 class StandIn:
@@ -28,41 +32,67 @@ class StandIn:
 def stand_in(name: str, uses: set[str]) -> type:
     """A class for `name`. Torch fills only real dicts and lists, so those it must return."""
     body: dict[str, Any] = {"named": name}
-    if uses & {"SETITEM", "SETITEMS"}:
+    if name == "builtins.getattr":  # how a method or nested class is named; it will be called
+        body["__new__"] = lambda cls, *args: StandIn
+    elif uses & {"SETITEM", "SETITEMS"}:
         body["__new__"] = lambda cls, *args: OrderedDict()
     elif uses & {"APPEND", "APPENDS"}:
         body["__new__"] = lambda cls, *args: []
     return type("StandIn", (StandIn,), body)
 
 
-def globals_used(stream: IO[bytes]) -> dict[str, set[str]]:
-    """Each global of one pickle, with the opcodes that act on its instances. Runs nothing."""
-    uses: dict[str, set[str]] = {}
-    stack: list[str | None] = []  # the global that each object comes from
-    marks: list[int] = []
-    memo: dict[Any, str | None] = {}
-    for op, arg, _ in pickletools.genops(stream):
-        if op.name == "GLOBAL":
-            stack.append(name := private.global_name(*str(arg).split(" ", 1)))
-            uses.setdefault(name, set())
-        elif op.name == "MARK":
-            marks.append(len(stack))
-        elif op.name.endswith("PUT"):
-            memo[arg] = stack[-1]
-        elif op.name.endswith("GET"):
-            stack.append(memo.get(arg))
-        else:
-            before = op.stack_before
-            if pickletools.markobject in before:
-                del stack[marks.pop() :]
-                before = before[: before.index(pickletools.markobject)]
-            taken = [stack.pop() for _ in before]
-            keeps = op.name.startswith(("REDUCE", "NEWOBJ", "BUILD", "SETITEM", "APPEND"))
-            origin = taken[-1] if keeps else None
-            if origin:
-                uses[origin].add(op.name)
-            stack += [origin] * len(op.stack_after)
-    return uses
+class Survey:
+    """Reads one pickle's opcodes, and runs nothing."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.uses: dict[str, set[str]] = {}  # the opcodes that act on each global's instances
+        self._sources: list[
+            tuple[int, int]
+        ] = []  # where the legacy format records a class's source
+        stack: list[Any] = []  # each object's global; for a source record, where it starts
+        marks: list[tuple[int, int]] = []
+        memo: dict[Any, Any] = {}
+        for op, arg, position in pickletools.genops(stream):
+            if op.name == "GLOBAL":
+                stack.append(name := private.global_name(*str(arg).split(" ", 1)))
+                self.uses.setdefault(name, set())
+            elif op.name == "MARK":
+                marks.append((len(stack), position or 0))
+            elif op.name.endswith("PUT"):
+                memo[arg] = stack[-1]
+            elif op.name.endswith("GET"):
+                stack.append(memo.get(arg))
+            else:
+                before, made = op.stack_before, _SOURCE if arg == "module" else None
+                if pickletools.markobject in before:
+                    depth, start = marks.pop()
+                    made = start if stack[depth : depth + 1] == [_SOURCE] else None
+                    before = before[: before.index(pickletools.markobject)]
+                    del stack[depth:]
+                taken = [stack.pop() for _ in before]
+                if op.name == "BINPERSID" and type(taken[0]) is int:
+                    self._sources.append((taken[0], position or 0))
+                if op.name.startswith(_KEEPING) and isinstance(taken[-1], str):
+                    self.uses[made := taken[-1]].add(op.name)
+                stack += [made] * len(op.stack_after)
+
+    def allowed(self, already: set[str]) -> list[Any]:
+        """Stand-ins for `safe_globals`."""
+        unknown = [(stand_in(n, ops), n) for n, ops in self.uses.items() if n not in already]
+        return [*unknown, StandIn, _class_of]
+
+    def without_sources(self, data: bytes) -> bytes:
+        """A legacy file in which each ("module", class, file, source) record is just the class."""
+        call = f"c{__name__}\n{_class_of.__name__}\n".encode()
+        parts, done = [], 0
+        for start, end in self._sources:
+            parts += [data[done:start], call, data[start:end], pickle.REDUCE]
+            done = end + 1
+        return b"".join([*parts, memoryview(data)[done:]])
+
+
+def _class_of(tag: str, kind: type, *source: str) -> type:
+    return kind
 
 
 def as_array(item: StandIn) -> "np.ndarray[Any, Any] | None":

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from retouch.base.errors import RetouchValueError
+from retouch.stores.memory import dense
 from retouch.stores.slot import Slot
 from retouch.stores.values import Lazy, Shape, Value
 
@@ -58,7 +59,7 @@ def opaque(tensor: Tensor) -> Value:
     def read() -> Tensor:
         detached = tensor.detach()
         if tensor.layout is not torch.strided:
-            return detached.to_dense()
+            return dense(detached)
         if tensor.is_nested or hasattr(tensor, "placements"):
             raise RetouchValueError(
                 f"cannot read a sharded or nested tensor ({type(tensor).__name__}); "

@@ -1,0 +1,96 @@
+"""What retouch remembers about a tensor that `w[name]` handed out."""
+
+import weakref
+from collections.abc import Callable
+
+from torch import Tensor
+
+from retouch.base.errors import RetouchValueError
+from retouch.base.names import quote
+from retouch.plan.history import Watch
+from retouch.plan.view import View
+from retouch.stores.memory import Memory, memories_in
+from retouch.stores.regions import region
+from retouch.stores.slot import Slot
+from retouch.stores.values import Value
+
+_live: dict[tuple[object, str], "weakref.WeakSet[Handle]"] = {}
+
+
+class Handle:
+    """One `w[name]`, shared by the views taken of it."""
+
+    def __init__(self, view: View, slot: Slot) -> None:
+        self.view, self.name = View(view.store, (slot.name,), view.index), slot.name
+        value = self.value(slot)
+        self.live = isinstance(value, Memory) and slot.memory is not None
+        self.tensor = value.ready().load()
+        if not self.live and (memories_in(value) or not self.tensor.is_contiguous()):
+            self.tensor = self.tensor.clone()  # it may be a raw tensor itself, or expanded
+        self.watch = Watch()
+        self.own_write = False  # whether the last write came through this handle
+        self.replaced: tuple[Tensor, Watch] | None = None  # the values before `w[name] = ...`
+        if self.live:
+            key = view.origin, slot.name
+            if key not in _live:
+                _live[key] = weakref.WeakSet()
+                weakref.finalize(view.store, _live.pop, key, None)
+            _live[key].add(self)
+
+    def slot(self) -> Slot:
+        """The slot as it is now."""
+        return self.view.store.find(self.name) or self.view.store.listing().get(self.name)
+
+    def value(self, slot: Slot) -> Value:
+        """The slot's value, or its region."""
+        return region(slot.name, slot.source(), self.view.index)
+
+    def is_memory_of(self, slot: Slot) -> bool:
+        """Whether the tensor is still the memory that the model reads."""
+        return self.live and self.value(slot).identity == Memory(self.tensor).identity
+
+    def wrote(self) -> None:
+        """Note a write made through this handle."""
+        self.watch, self.replaced, self.own_write = Watch(), None, True
+
+    def like(self, block: Tensor, part: Tensor) -> Tensor:
+        """Where `part`, a view of the handle's tensor, lies in a copy with the same strides."""
+        offset = part.storage_offset() - self.tensor.storage_offset()
+        return block.as_strided(part.shape, part.stride(), offset)
+
+    def assigned(self, part: Tensor, view: View, slot: Slot) -> Tensor | None:
+        """What `w[name] = part` writes; None for the last step of `w[name] *= 2`, which is done."""
+        own = (self.view.origin, self.name, self.view.index) == (view.origin, slot.name, view.index)
+        if own and self.own_write and part.is_set_to(self.tensor) and not self.watch.saw([slot]):
+            self.own_write = False
+            return None
+        source = self.slot()
+        if not self.is_memory_of(source) or not self.watch.saw([source]):
+            return part
+        if self.replaced and not self.replaced[1].saw([source]):
+            copy = self.replaced[0]
+            if part.is_set_to(self.tensor):
+                return copy
+            if copy.stride() == self.tensor.stride() and part.dtype == copy.dtype:
+                return self.like(copy, part)
+        raise RetouchValueError(
+            f"nothing was written: the value is the live memory of {self.name}, which was written "
+            f"after you took it. For the old values, take w[{quote(self.name)}].clone() "
+            f"beforehand; for the new ones, take w[{quote(self.name)}] again."
+        )
+
+
+def keep_replaced(view: View, slot: Slot) -> Callable[[], None]:
+    """Before `w[name] = ...`: copy the values for held tensors, so that a swap loses neither.
+
+    Call the result once the assignment has landed.
+    """
+    names = [tied.name for tied in view.store.listing().ties.get(slot.name, [slot])]
+    held = [h for name in names for h in _live.get((view.origin, name), ()) if not h.replaced]
+    copies = [(handle, handle.tensor.clone()) for handle in held]
+
+    def landed() -> None:
+        for handle, copy in copies:
+            handle.replaced = copy, Watch()
+
+    return landed

@@ -1,0 +1,97 @@
+"""Carries torch's in-place operations on a handed-out tensor to the write path."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retouch.base.errors import Problems, RetouchValueError
+from retouch.base.names import quote
+from retouch.plan.assignment import widened
+from retouch.plan.write import Entry, Write
+from retouch.stores.memory import Memory, empty, layout_of, span
+from retouch.stores.regions import Index
+from retouch.stores.slot import Slot
+from retouch.views.handles import Handle
+
+
+class _Part(Slot):
+    """A view of a slot's memory, written in the slot's name."""
+
+    def __init__(self, slot: Slot, view: Tensor) -> None:
+        self.memory = Memory(view)
+        super().__init__(slot.name, self.memory, slot.buffer)
+        self.whole = slot
+
+    def refusal(self) -> str | None:
+        return self.whole.refusal()
+
+
+def _checked(handle: Handle, entry: Entry, whole_floats: bool = False) -> Write:
+    store = handle.view.store
+    write = Write(
+        store, store.listing(), [entry], Problems(), strict=True, whole_floats=whole_floats
+    )
+    write.problems.check()
+    return write
+
+
+def set_item(handle: Handle, part: Tensor, key: Any, new: Any) -> None:
+    """`part[key] = new` on live memory. It touches only the region, so a loop stays linear."""
+    index, typed_in = Index(key), isinstance(new, float | list | tuple)
+    shape = index.shape(handle.name, part.shape)
+    value = torch.as_tensor(new, dtype=torch.float64 if typed_in else None).detach()
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = value[0]
+    # This is torch's own spelling, so it broadcasts as torch does.
+    sizes = zip(value.shape[::-1], shape[::-1], strict=False)
+    if 0 < value.ndim <= len(shape) and all(n in (1, m) for n, m in sizes):
+        value = value.expand(shape)
+    _checked(handle, Entry(_Part(handle.slot(), part), Memory(value), index), typed_in).commit()
+    handle.wrote()
+
+
+def on_copies(
+    targets: Sequence[tuple[Handle, Tensor]], run: Callable[[list[Tensor]], Any], arithmetic: bool
+) -> Any:
+    """Run an operation on copies of its targets, so that a failure changes nothing, then write."""
+    first = targets[0][0].view
+    entries: dict[Hashable, tuple[Handle, Entry]] = {}
+    copies, shown = [], []
+    with widened(first, first.store.listing(), arithmetic):
+        for handle, part in targets:
+            slot = handle.slot()
+            if handle.is_memory_of(slot):
+                copies.append(empty(layout_of(Memory(part))).copy_(part))
+                entries[len(copies)] = handle, Entry(_Part(slot, part), Memory(copies[-1]))
+            else:  # the handle is a copy, so the whole of the current value takes the edit
+                key = handle.view.origin, handle.name, handle.view.index
+                if key not in entries:
+                    entries[key] = handle, Entry(slot, _current(handle, part), handle.view.index)
+                whole = entries[key][1].value.load()
+                copies.append(handle.like(whole, part))
+                shown.append((handle, whole))
+        with torch.no_grad():
+            result = run(copies)
+        writes = [_checked(*pair) for pair in entries.values()]
+    for write in writes:
+        write.commit()
+    with torch.inference_mode():
+        for handle, whole in shown:
+            handle.tensor.copy_(whole)
+    for handle, _ in targets:
+        handle.wrote()
+    return result
+
+
+def _current(handle: Handle, part: Tensor) -> Memory:
+    """The slot's value, in new memory with the strides of the handle's tensor."""
+    old, now = handle.tensor, handle.value(handle.slot()).ready().load()
+    if now.shape != old.shape or part.dtype != old.dtype:
+        raise RetouchValueError(
+            f"nothing was written: this tensor no longer matches {handle.name}; "
+            f"take w[{quote(handle.name)}] again."
+        )
+    block = empty(((span(old) if old.numel() else 0,), now.dtype, now.device, None))
+    return Memory(block.as_strided(old.shape, old.stride()).copy_(now))

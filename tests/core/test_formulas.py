@@ -1,0 +1,212 @@
+import copy
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from helpers import Tied, mlp, normed, refused, unchanged
+from torch import nn
+
+import retouch as rt
+
+pytestmark = pytest.mark.usefixtures("engine")
+
+SAME_SPELLING = {
+    "arithmetic": lambda a, b: (2 - a) * b / (1 + b**2) + -a,
+    "powers": lambda a, b: abs(a) ** 0.5 + abs(b) ** 1.5 + 2**a + abs(a) ** b,
+    "clamp": lambda a, b: a.clamp(-0.5, 0.5) + a.clamp(None, b) + b.sign(),
+    "masks": lambda a, b: a * ((a > 0) & ~(b <= 0) | (a == b)) + (a != b) * b,
+    "statistics": lambda a, b: (a - a.mean()) / a.std() + (a - b).norm() * b.quantile(0.3),
+    "scalars": lambda a, b: np.float32(2) * a + torch.tensor(3.0) * b + True,
+}
+
+
+@pytest.mark.parametrize("formula", SAME_SPELLING.values(), ids=SAME_SPELLING)
+def test_formulas_mean_what_they_do_in_torch(formula):
+    a, b = ({"x": torch.randn(5, 7), "y": torch.randn(3)} for _ in range(2))
+    expected = {name: formula(a[name], b[name]) for name in a}
+    w = rt.weights(a)
+    torch.testing.assert_close(dict(rt.snapshot(formula(w, rt.weights(b)))), expected)
+    w[...] = formula(w, rt.weights(b))
+    torch.testing.assert_close(a, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("q", [0, 0.123, 0.5, 1])
+def test_statistics_of_tensors_larger_than_a_chunk(q, dtype):
+    x = (torch.randn(700, 501) + 0.2).to(dtype)
+    w = rt.weights(x)
+    exact = x.double()
+    pairs = (w.quantile(q), exact.quantile(q)), (w.std(), exact.std()), (w.mean(), exact.mean())
+    for formula, expected in pairs:
+        assert rt.snapshot(formula)["tensor"].item() == pytest.approx(expected.item(), rel=1e-6)
+
+
+def test_noise_scaled_by_the_spread_of_one_element_is_not_nan():
+    layer = nn.Linear(3, 1)
+    bias, w = layer.bias.item(), rt.weights(layer)
+    w += rt.normal(std=w.std(), seed=0)
+    assert layer.bias.item() == bias
+
+
+def test_fans_are_counted_as_torch_counts_them():
+    conv = nn.Conv2d(3, 5, 2)
+    kernel = rt.weights(conv).each["weight"]
+    kernel[...] = kernel.fan_in * 100 + kernel.fan_out
+    assert conv.weight.unique().tolist() == [1220]
+    with refused(conv, "bias.*two axes"):
+        rt.weights(conv)[...] = rt.weights(conv).fan_in
+
+
+def test_where_mixes_two_models_under_a_mask():
+    model, start, x = mlp(), mlp(), torch.randn(2, 4)
+    mask = {name: torch.rand_like(p) < 0.5 for name, p in model.named_parameters()}
+    mixed = {
+        n: torch.where(m, start.state_dict()[n], model.state_dict()[n]) for n, m in mask.items()
+    }
+    w = rt.weights(model)
+    w[...] = rt.where(mask, rt.weights(start), w)
+    assert torch.equal(model(x), torch.func.functional_call(start, mixed, x))
+    with refused(model, "must be boolean"):
+        w[...] = rt.where(w, 0, w)
+
+
+def test_map_gets_copies_runs_once_for_a_tie_and_is_staged():
+    model, calls = Tied(), []
+    w, before = rt.weights(model), model.emb.weight.detach().clone()
+    w[...] = rt.map(lambda t: calls.append(t.shape) or t.mul_(2), w) + w
+    assert len(calls) == 2
+    assert torch.equal(model.emb.weight, before * 3)
+    with unchanged(model), pytest.raises(ZeroDivisionError):
+        w[...] = rt.map(lambda t: t.zero_() + 1 / (t.ndim - 1), w)
+    with refused(model, "returned NoneType"):
+        w[...] = rt.map(lambda t: None, w)
+
+
+def test_gradient_steps_follow_sgd_whatever_happens_to_the_gradients():
+    model = normed()
+    twin, w = copy.deepcopy(model), rt.weights(model)
+    for step in range(8):
+        x, lr = torch.randn(8, 4), 0.01 * (step + 1)
+        for each in model, twin:
+            each[0].bias.requires_grad_(step != 5)
+            each.zero_grad(set_to_none=step > 3)
+            each(x).square().mean().backward()
+        w -= lr * w.grad
+        torch.optim.SGD(twin.parameters(), lr=lr).step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    gradient = weakref.ref(model[0].weight.grad)
+    model.zero_grad()
+    assert gradient() is None
+    with refused(model, "backward"):
+        w -= 0.1 * w.grad
+
+
+def test_gradients_can_be_sparse_scaled_and_kept_as_momentum():
+    table = nn.Embedding(3, 1, sparse=True)
+    w = rt.weights(table)
+    w[...] = 0
+    table(torch.tensor([1])).sum().backward()
+    w -= w.grad
+    assert table.weight.flatten().tolist() == [0, -1, 0]
+    layer = nn.utils.weight_norm(nn.Linear(2, 2))
+    layer(torch.ones(2)).sum().backward()
+    w, expected = rt.weights(layer), layer.weight_g.detach() - 2 * layer.weight_g.grad
+    w.grad *= 2
+    w -= rt.snapshot(w.grad)
+    assert torch.equal(layer.weight_g, expected)
+
+
+def test_rebinding_is_caught():
+    w = rt.weights(mlp())
+    for misuse in bool, lambda f: f.grad, lambda f: f["0.bias"], lambda f: f.__setitem__("x", 0):
+        with pytest.raises(rt.RetouchError, match="w -= lr"):
+            misuse(w * 2)
+    with pytest.warns(UserWarning, match="dropped unused"):
+        w * 2
+
+
+def test_a_formula_is_stale_once_an_operand_is_written():
+    model = mlp()
+    w = rt.weights(model)
+    for _ in range(3):
+        double = w * 2
+        w[...] = double
+    with refused(model, r"rt\.snapshot\(formula\)"):
+        w[...] = double
+    biases = w.each["*.bias"] + 1
+    rt.weights(model)["0.weight"] = 0
+    rt.snapshot(biases)
+    rt.weights(model.state_dict())["2.bias"][0] = 1
+    with refused(model, r"2\.bias"):
+        w.each["*.bias"] = biases
+
+
+def statistics(model):
+    return [
+        model[1].running_mean.clone(),
+        model[1].running_var.clone(),
+        model[1].num_batches_tracked.item(),
+    ]
+
+
+def test_buffers_ignore_scaling_noise_and_task_arithmetic():
+    model, a, b = normed(), rt.weights(normed()), rt.weights(normed())
+    w, before = rt.weights(model), statistics(model)
+    w *= 0.5
+    w += rt.normal(seed=0)
+    w[...] = a + 2 * (b - a)
+    w[...] = 0
+    torch.testing.assert_close(statistics(model), before, rtol=0, atol=0)
+    w.each["*.running_var"] *= 2
+    assert torch.equal(model[1].running_var, before[1] * 2)
+
+
+def test_buffers_follow_a_mean_and_equal_ones_stay_as_they_are():
+    model, other = normed(), normed()
+    other(torch.randn(8, 4))
+    for each in model, other:
+        each.register_buffer("mask", torch.tensor([float("-inf"), 0.1]))
+    w, source = rt.weights(model), rt.weights(other)
+    for share in 0.25, 0.5, 0.3, 1.5, 0.0, 1.0:
+        mean = model[1].running_mean.lerp(other[1].running_mean, share if share <= 1 else 0)
+        w += share * (source - w)
+        torch.testing.assert_close(model[1].running_mean, mean)
+        assert torch.equal(model.mask, other.mask)
+    assert model[1].num_batches_tracked == 2
+
+
+def test_a_buffer_that_an_operand_lacks_is_kept():
+    model, other = normed(), normed()
+    before = statistics(model)
+    rt.weights(model)[...] = dict(other.named_parameters())
+    assert torch.equal(model[0].weight, other[0].weight)
+    torch.testing.assert_close(statistics(model), before, rtol=0, atol=0)
+
+
+def test_a_sum_of_a_thousand_sets_is_not_too_deep():
+    sets = [rt.weights({"x": torch.full((3,), float(n))}) for n in range(1500)]
+    assert rt.snapshot(sum(sets) / len(sets))["x"].tolist() == [749.5] * 3
+
+
+def test_repeats_notice_that_an_operand_moved_and_keep_none_alive():
+    target, source = {"x": torch.zeros(4)}, {"x": torch.ones(4)}
+    w, other = rt.weights(target), rt.weights(source)
+    for change in (
+        lambda: None,
+        lambda: source.update(x=torch.full((4,), 2.0)),
+        lambda: setattr(source["x"], "data", torch.full((4,), 3.0)),
+        lambda: setattr(source["x"], "data", source["x"].view(torch.int32).fill_(4)),
+        lambda: source.update(x=torch.arange(4.0)),
+        lambda: source["x"].as_strided_((4,), (0,)),
+    ):
+        change()
+        for _ in range(3):
+            expected = target["x"] + source["x"]
+            w += other
+            assert torch.equal(target["x"], expected)
+    last = weakref.ref(source.pop("x"))
+    del other
+    gc.collect()
+    assert last() is None

@@ -1,0 +1,125 @@
+"""Each private torch name, pinned by what it must do. A failure here means torch moved it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+
+from retouch.base import private
+
+
+def test_a_modules_own_tables():
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("cache", torch.ones(1), persistent=False)
+    outer = nn.Sequential(norm)
+    assert (
+        list(private.parameters_of(norm))
+        == list(vars(norm)[private.PARAMETERS])
+        == ["weight", "bias"]
+    )
+    assert private.buffers_of(norm)["cache"] is vars(norm)[private.BUFFERS]["cache"] is norm.cache
+    assert private.children_of(outer) == vars(outer)[private.CHILDREN] == {"0": norm}
+    assert private.non_persistent_of(norm) == vars(norm)[private.NON_PERSISTENT] == {"cache"}
+    assert private.versions_in(norm.state_dict()) == {"": {"version": private.version_of(norm)}}
+    assert isinstance(norm, private.NormBase)
+    assert isinstance(nn.ConvTranspose2d(1, 1, 1), private.ConvBase)
+
+
+def test_hooks_and_state_dict_methods():
+    layer, seen = nn.Linear(2, 2), []
+
+    def hook(module, state, prefix, metadata, *rest):
+        seen.append(metadata)
+
+    layer.register_load_state_dict_pre_hook(hook)
+    layer.register_load_state_dict_post_hook(print)
+    layer.register_state_dict_post_hook(hook)
+    assert private.hook_function(*private.load_pre_hooks_of(layer).values()) is hook
+    assert list(private.load_post_hooks_of(layer).values()) == [print]
+    assert list(private.save_hooks_of(layer).values()) == [hook]
+    assert private.load_method_of(nn.BatchNorm1d) is not private.load_method_of(nn.Linear)
+    saved = {}
+    private.save_method_of(nn.Linear)(layer, saved, "", False)
+    layer.load_state_dict(private.state_dict_of(saved, {"": {"version": 7}}))
+    assert seen == [{"version": 7}]
+
+
+def test_extra_state_key():
+    class Stateful(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    assert list(Stateful().state_dict()) == [private.EXTRA_STATE]
+
+
+def test_computed_weights():
+    layer = prune.identity(nn.Linear(2, 2), "bias")
+    assert private.pruned_name_of(*private.forward_pre_hooks_of(layer).values()) == "bias"
+    step = parametrizations.spectral_norm(nn.Linear(2, 2)).parametrizations.weight[0]
+    assert isinstance(step, private.SpectralNorm)
+    assert tuple(dict(step.named_buffers())) == private.SPECTRAL_VECTORS
+    normed = parametrizations.weight_norm(nn.Linear(2, 2))
+    g, v = normed.parametrizations.weight.parameters()
+    assert torch.equal(private.weight_norm(v, g, 0), normed.weight)
+    with parametrize.cached():
+        first = normed.weight
+        assert normed.weight is first
+        private.forget_cached_parametrization(normed, "weight")
+        assert normed.weight is not first
+
+
+def test_wrapper_children():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+
+    wrappers = torch.compile(nn.Linear(1, 1)), checkpoint_wrapper(nn.Linear(1, 1))
+    names = {name for wrapper in wrappers for name, _ in wrapper.named_children()}
+    assert names | {FSDP_WRAPPED_MODULE} == private.WRAPPED
+
+
+def test_bulk_operations():
+    parts = [torch.zeros(2, 2), torch.zeros(3)]
+    private.foreach_copy(parts, private.unflatten(torch.arange(7.0), parts))
+    assert private.flatten(parts).tolist() == list(range(7))
+    assert private.base_of(parts[0][0]) is parts[0]
+
+
+def test_layout_check():
+    x = torch.zeros(2, 2)
+    same = private.layout_check([x])
+    assert same(x.clone())
+    assert not any(
+        map(same, [x.T, x[:1], x.view(torch.int32), x.to("meta"), x.to_sparse(), x._neg_view()])
+    )
+
+
+def test_modes_and_subclasses():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError
+
+    class Listening(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.overloadpacket.__name__)
+            return func(*args, **kwargs)
+
+    x, seen = torch.ones(1), []
+    with private.without_subclass_dispatch():
+        assert type(x.as_subclass(Loud) + 1) is torch.Tensor
+    with Listening():
+        x + 1
+    assert seen == ["add"]
+    assert private.inner_tensors(x) is None
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_packed_layers():
+    layer = torch.ao.nn.quantized.dynamic.Linear(2, 3)
+    assert [t.shape for t in private.packed_tensors(layer)] == [(3, 2), (3,)]
+    assert private.PACKED in dict(layer.named_children())
+
+
+def test_the_safe_unpickler():
+    assert private.global_name("__builtin__", "set") == "builtins.set"
+    assert "collections.OrderedDict" in private.default_globals()

@@ -1,0 +1,87 @@
+"""Writes to the tensor that `w[name]` gives."""
+
+import copy
+
+import pytest
+import torch
+from helpers import mlp, refused
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import retouch as rt
+
+EDITS = {
+    "item": lambda t: t.__setitem__((0, slice(1, None)), 2.0),
+    "broadcast item": lambda t: t.__setitem__(slice(None), torch.arange(1.0, 5)),
+    "mask": lambda t: t.__setitem__(t > 0, 3),
+    "method": lambda t: t.mul_(2).add_(1),
+    "view": lambda t: t.T[1].fill_(4),
+    "data": lambda t: t.data.sub_(1),
+    "data assignment": lambda t: setattr(t, "data", torch.ones(4, 4)),
+    "rows": lambda t: [row.mul_(2) for row in t],
+    "out": lambda t: torch.add(t, 1, out=t),
+    "init": lambda t: nn.init.constant_(t, 0.5),
+    "foreach": lambda t: torch._foreach_mul_([t[:2], t[2:]], 2),
+    "inplace flag": lambda t: nn.functional.elu(t, inplace=True),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, parametrizations.weight_norm, nn.utils.weight_norm])
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_in_place_operations_land(edit, wrap):
+    layer = wrap(nn.Linear(4, 4, bias=False))
+    expected, held = layer.weight.detach().clone(), rt.weights(layer)["weight"]
+    edit(expected)
+    edit(held)
+    torch.testing.assert_close(layer(torch.eye(4)).T, expected)
+    torch.testing.assert_close(held.clone(), expected)
+
+
+def test_results_are_plain_tensors():
+    held = rt.weights(mlp())["0.weight"]
+    results = held * 2, held.clone(), held.sum(), copy.deepcopy(held), torch.cat([held]), held[[0]]
+    assert {type(result) for result in results} == {torch.Tensor}
+    assert repr(held).startswith("tensor(")
+
+
+def test_it_can_become_a_parameter():
+    layer = nn.Linear(4, 6)
+    layer.weight = nn.Parameter(rt.weights(mlp())["0.weight"])
+    before = layer.weight.detach().clone()
+    layer(torch.ones(4)).sum().backward()
+    torch.optim.SGD(layer.parameters(), lr=1).step()
+    rt.weights(layer)[...] += 3
+    torch.testing.assert_close(layer(torch.eye(4)).T - layer.bias[:, None], before + 2)
+
+
+def test_what_cannot_land_raises():
+    layer = parametrizations.weight_norm(nn.Linear(4, 4))
+    w = rt.weights(layer)
+    with refused(layer, r"rt\.resize"):
+        w["bias"].resize_(9)
+    with refused(layer, r"\.at"):
+        w["bias"][:2] = rt.normal(seed=0)
+    with pytest.raises(ValueError, match="read-only"):
+        w["weight"].numpy()[0] = 1
+
+
+def test_swaps_and_rotations_lose_nothing():
+    tensors = {name: torch.full((2,), float(n)) for n, name in enumerate("abc")}
+    w = rt.weights(tensors)
+    w["a"], w["b"] = w["b"], w["a"]
+    assert [t[0].item() for t in tensors.values()] == [1, 0, 2]
+    w["a"], w["b"], w["c"] = w["c"], w["a"] * 10, w["b"]
+    assert [t[0].item() for t in tensors.values()] == [2, 10, 0]
+
+
+def test_a_held_tensor_is_not_mistaken_for_a_copy():
+    model = mlp()
+    w, original = rt.weights(model), model[0].bias.detach().clone()
+    old = w["0.bias"]
+    w["0.bias"] = 0
+    w["0.bias"] = old
+    assert torch.equal(model[0].bias, original)
+    old = w["0.bias"]
+    w *= 2
+    with refused(model, r"\.clone\(\)"):
+        w["0.bias"] = old

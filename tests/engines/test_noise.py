@@ -1,0 +1,140 @@
+import math
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import Tied, python
+from scipy import stats
+
+import retouch as rt
+from retouch.engines import noise, philox
+
+# The known-answer vectors for philox4x32_10 published with Random123: counter, key, result.
+KNOWN = [
+    ("0 0 0 0", "0 0", "6627e8d5 e169c58d bc57ac4c 9b00dbd8"),
+    ("ffffffff " * 4, "ffffffff " * 2, "408f276d 41c83b0e a20bc7c6 6d5451fd"),
+    (
+        "243f6a88 85a308d3 13198a2e 03707344",
+        "a4093822 299f31d0",
+        "d16cfe09 94fdcceb 5001e420 24126ea1",
+    ),
+]
+
+
+def words(text):
+    return [np.uint64(int(word, 16)) for word in text.split()]
+
+
+def drawn(formula, *shape):
+    tensor = torch.empty(shape)
+    rt.weights(tensor)[...] = formula
+    return tensor
+
+
+@pytest.mark.parametrize(("counter", "key", "expected"), KNOWN)
+def test_philox_known_answers(counter, key, expected):
+    assert list(philox.philox(*words(counter), *words(key))) == words(expected)
+
+
+def test_the_kernel_lays_out_those_words_even_past_32_bits_of_counter():
+    stream = noise.Stream("uniform", 0x299F31D0A4093822, (2**40,), torch.device("cpu"))
+    group = stream.run(256 * 2**27, 256 * 2**27 + 256).reshape(4, 64)
+    expected = philox.philox(*words("5 2 0 0"), *words("a4093822 299f31d0"))
+    assert group[:, 5].tolist() == [(word >> 8) / 2**24 for word in expected]
+
+
+def test_box_muller_is_accurate_from_the_farthest_tail_to_the_centre():
+    rng = np.random.default_rng(0)
+    radii = np.unique(np.geomspace(1, 2**32 - 2**20, 2000).astype(np.uint32) - 1)
+    for a, b in zip(radii, rng.integers(2**32, size=len(radii), dtype=np.uint32), strict=True):
+        radius = math.sqrt(-2 * math.log((int(a) + 0.5) / 2**32)) * (-1 if b & 1 else 1)
+        angle = (int(b.astype(np.int32)) >> 2) * math.pi / 2**31
+        expected = [radius * math.cos(angle), radius * math.sin(angle)][:: -1 if b & 2 else 1]
+        assert list(philox.box_muller(a, b)) == pytest.approx(expected, abs=3e-6)
+
+
+def test_the_normal_distribution_with_its_tails():
+    x = drawn(rt.normal(seed=1), 40_000_000)
+    assert stats.kstest(x[:1_000_000].numpy(), "norm").pvalue > 0.01
+    for sigma in 1, 2, 3, 4, 4.5, 5:
+        expected = len(x) * stats.norm.sf(sigma)
+        for count in (x > sigma).sum(), (x < -sigma).sum():
+            assert abs(count - expected) < 4 * math.sqrt(expected)
+    x = x[:4_000_000]
+    for lag in 1, 64, 128, 256:
+        for y in x, x.square():
+            assert abs(torch.corrcoef(torch.stack([y[:-lag], y[lag:]]))[0, 1]) < 0.002
+
+
+def test_uniform_and_truncated_distributions():
+    x = drawn(rt.uniform(-2, 3, seed=1), 500_000)
+    assert stats.kstest(x.numpy(), stats.uniform(-2, 5).cdf).pvalue > 0.01
+    x = drawn(rt.normal(1, 0.5, truncate=2, seed=1), 500_000)
+    assert 0 <= x.min() < x.max() <= 2
+    assert stats.kstest(x.numpy(), stats.truncnorm(-2, 2, 1, 0.5).cdf).pvalue > 0.01
+    assert drawn(rt.normal(truncate=math.inf, seed=1), 40_000_000).isfinite().all()
+
+
+def test_noise_ignores_engine_threads_layout_and_region(engine, tmp_path):
+    shape = 70, 33, 21, 23
+    key = noise.derive(3, "normal", "tensor")
+    expected = noise.Stream("normal", key, shape, torch.device("cpu")).load()
+    threads = torch.get_num_threads()
+    try:
+        for n in 1, 3:
+            torch.set_num_threads(n)
+            assert torch.equal(drawn(rt.normal(seed=3), *shape), expected)
+    finally:
+        torch.set_num_threads(threads)
+    for index in ..., (slice(3, None, 5), 2), (..., 7), [69, 1]:
+        tensor = torch.zeros(shape).to(memory_format=torch.channels_last)
+        rt.weights(tensor).at[index] += rt.normal(seed=3)
+        assert torch.equal(tensor[index], expected[index])
+    rt.save(torch.zeros(shape), tmp_path / "a.safetensors")
+    rt.save(rt.weights(tmp_path / "a.safetensors") + rt.normal(seed=3), tmp_path / "b.safetensors")
+    assert torch.equal(rt.weights(tmp_path / "b.safetensors")["tensor"], expected)
+
+
+def test_noise_ignores_the_selection_and_a_tie_goes_by_its_first_name():
+    a, b = Tied(), Tied()
+    rt.weights(a)[...] = rt.normal(seed=0)
+    rt.weights(b).each["head.*"] = rt.normal(seed=0)
+    assert not rt.diff(a, b)
+    assert not torch.equal(a.head.bias, a.head.weight.flatten()[:7])
+
+
+def test_the_global_generator_governs_only_without_a_seed():
+    before = torch.get_rng_state()
+    drawn(rt.normal(seed=0), 9)
+    assert torch.equal(before, torch.get_rng_state())
+    first, second = drawn(rt.normal(), 9), drawn(rt.normal(), 9)
+    torch.set_rng_state(before)
+    assert torch.equal(drawn(rt.normal(), 9), first)
+    assert not torch.equal(first, second)
+
+
+def test_the_blocks_used_on_other_devices_agree_however_they_are_cut():
+    stream = noise.Stream("normal", 5, (2 * noise.BLOCK + 77,), torch.device("cpu"))
+    whole = stream.seeded_blocks(0, stream.numel)
+    cuts = [0, 5, noise.BLOCK + 9, stream.numel - 3, stream.numel]
+    assert torch.equal(torch.cat([stream.seeded_blocks(*cuts[n : n + 2]) for n in range(4)]), whole)
+    assert not torch.equal(whole[:99], whole[noise.BLOCK :][:99])
+
+
+def test_noise_works_where_no_cache_can_be_written(tmp_path):
+    package = tmp_path / "retouch"
+    shutil.copytree(Path(rt.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    for blocked in package / "engines" / "__pycache__", tmp_path / "home":
+        blocked.touch()  # a file in the folder's place stops even root
+    code = """
+import torch, retouch as rt
+x = torch.empty(3)
+rt.weights(x)[...] = rt.normal(seed=0)
+print(rt.__file__, x.tolist())
+"""
+    home = {"HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": str(tmp_path / "home")}
+    printed = python(code, cwd=tmp_path, env=os.environ | home)
+    assert printed.strip() == f"{package / '__init__.py'} {drawn(rt.normal(seed=0), 3).tolist()}"

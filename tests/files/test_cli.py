@@ -1,0 +1,281 @@
+import json
+import os
+import pty
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Tied, normed, python
+from safetensors.torch import load_file, save_file
+
+import retouch as rt
+from retouch.cli.main import run
+
+RETOUCH = [sys.executable, "-m", "retouch"]
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in "abc":
+        save_file(normed().state_dict(), f"{name}.safetensors")
+
+    def call(command, code=0):
+        before = sorted(tmp_path.rglob("*"))
+        assert run(shlex.split(command)) == code, capsys.readouterr()
+        out, err = capsys.readouterr()
+        if code == 2 or "--dry-run" in command:
+            assert sorted(tmp_path.rglob("*")) == before
+        assert "unexpected" not in err
+        return err if code == 2 else json.loads(out) if "--json" in command else out
+
+    return call
+
+
+def test_show(cli):
+    rt.save(Tied(), "tied.safetensors")
+    assert cli("show tied.safetensors").splitlines() == [
+        "name         shape   dtype     size  tied to",
+        "emb.weight   (7, 4)  float32  112 B  head.weight",
+        "head.bias    (7,)    float32   28 B",
+        "head.weight  (7, 4)  float32  112 B  emb.weight",
+        "3 tensors, 35 values, 140 B",
+    ]
+    assert "Nearest" in cli("show a.safetensors '*.wieght'", 2)
+    save_file(
+        {"x": torch.tensor([0, 0, 1, 4, float("nan"), float("-inf")]), "y": torch.ones(0)},
+        "x.safetensors",
+    )
+    x, y = cli("show x.safetensors --stats --json")["tensors"]
+    assert (x["min"], x["max"], x["nans"], x["infinities"], x["sparsity"], y["min"]) == (
+        0,
+        4,
+        1,
+        1,
+        1 / 3,
+        "nan",
+    )
+    assert x["histogram"] == [2, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 1]
+    assert "█  ▄       ▄" in cli("show x.safetensors x --stats")
+
+
+def test_many_tensors_share_rows(cli):
+    save_file({f"h.{n}.w": torch.ones(1) for n in range(300)}, "many.safetensors")
+    assert "h.{0..299}.w" in cli("show many.safetensors")
+    assert len(cli("show many.safetensors --all").splitlines()) == 302
+
+
+def test_diff_and_its_page(cli):
+    assert "identical" in cli("diff a.safetensors a.safetensors")
+    assert cli("diff a.safetensors b.safetensors --json", 1)["tensors"]["0.bias"]["share"] == 1
+    assert "does not exist" in cli("diff a.safetensors z.safetensors", 2)
+    name = '<script>"[red]\x1b.1.w'
+    for n in 1, 2:
+        save_file({name: torch.ones(2) * n, "b": torch.ones(1) / (n - 1.0)}, f"{n}.safetensors")
+    assert "[red]\\x1b" in cli("diff 1.safetensors 2.safetensors --html page.html", 1)
+    page = Path("page.html").read_text()
+    assert 'title="&lt;script&gt;&quot;[red]\\x1b.1.w: 1"' in page
+    assert not any(text in page for text in ("<script", "http", "src="))
+    assert "--force" in cli("diff 1.safetensors 2.safetensors --html page.html", 2)
+
+
+@pytest.mark.parametrize(
+    ("statement", "expected"),
+    [
+        ("0.weight *= 0.5", lambda w, b: w * 0.5),
+        ("0.w*=2", lambda w, b: None),
+        ("0.weight*=2", lambda w, b: w * 2),
+        ("0.*=2", lambda w, b: w * 0 + 2),
+        ("0.weight **= 2", lambda w, b: w * w),
+        ("0.w* = 0", lambda w, b: w * 0),
+        ("*.weight -= -b / 2**2", lambda w, b: w + b / 4),
+        ("0.weight[2:] = b", lambda w, b: torch.cat([w[:2], b[2:]])),
+        ("0.weight[[0, 1], ...] = w[4:]", lambda w, b: torch.cat([w[4:], w[2:]])),
+        (
+            "0.weight = where(abs(w) >= abs(w).quantile(q=.5), w, 0)",
+            lambda w, b: w.where(w.abs() >= w.abs().quantile(0.5), 0),
+        ),
+        (
+            "0.weight = w.clamp(None, 0) * w.fan_in + rt.normal(1, 0, seed=1)",
+            lambda w, b: w.clamp(max=0) * 4 + 1,
+        ),
+    ],
+)
+def test_set(cli, statement, expected):
+    wanted = expected(*(load_file(f"{name}.safetensors")["0.weight"] for name in "ab"))
+    cli(
+        f"edit a.safetensors -o out.safetensors --with b=b.safetensors --set '{statement}'",
+        2 if wanted is None else 0,
+    )
+    if wanted is not None:
+        assert torch.equal(load_file("out.safetensors")["0.weight"], wanted)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        '* = __import__("os").mkdir("x")',
+        "* = w.__class__",
+        "* = [x for x in w]",
+        "* = (lambda: 1)()",
+        "* = 9**9**9**9",
+        "* = 1/0",
+        "* *= 0,5",
+        "* = " + "-" * 9000 + "1",
+        "* = " + "(" * 4000 + "1" + ")" * 4000,
+        "* = " + "1" * 20000,
+        "* = other",
+        "* = w * 2 + (1).mean()",
+        "* == 0",
+        "0.bias[9] = 0",
+        "0.bias[w] = 0",
+        "nothing = 0",
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_statement_is_a_short_error(cli, statement):
+    assert len(cli(f"edit a.safetensors -o out --set '{statement}'", 2)) < 500
+
+
+def test_edits_apply_in_order_then_drop_then_rename(cli):
+    command = "edit a.safetensors -o out.pt --set '*.bias = 1' --set '0.bias[0] += w[1]' --drop '1.*' --rename '2.{p}=head.{p}' --dtype bf16"
+    assert cli(command + " --dry-run --json")["tensors"] == 4
+    cli(command)
+    saved = torch.load("out.pt")
+    assert sorted(saved) == ["0.bias", "0.weight", "head.bias", "head.weight"]
+    assert (saved["0.bias"].tolist(), saved["0.bias"].dtype) == ([2, 1, 1, 1, 1, 1], torch.bfloat16)
+    assert "--force" in cli(command, 2)
+    assert "overwrite" in cli("edit a.safetensors -o x --rename 0.bias=2.bias", 2)
+    assert "no tensors" in cli("edit a.safetensors -o x --drop '*'", 2)
+
+
+def test_converting_and_editing_in_place(cli):
+    torch.save(
+        {"model": load_file("a.safetensors"), "ema": load_file("b.safetensors")}, "both.ckpt"
+    )
+    assert '--key "ema"' in cli("edit both.ckpt -o out", 2)
+    cli("edit both.ckpt --key ema -o out --max-shard-size 100")
+    cli("edit out -o out --force --set '0.bias *= 2'")
+    assert cli("diff b.safetensors out --json", 1)["changed"] == ["0.bias"]
+
+
+def test_merge(cli):
+    a, b, c = (load_file(f"{name}.safetensors") for name in "abc")
+    cli("merge a.safetensors b.safetensors -o mean.safetensors --weights 1,3")
+    mean = load_file("mean.safetensors")
+    for name in "0.weight", "1.running_var":
+        torch.testing.assert_close(mean[name], 0.25 * a[name] + 0.75 * b[name])
+    cli(
+        "merge a.safetensors b.safetensors --base c.safetensors -o sum.safetensors --weights=1,-0.5"
+    )
+    total, name = load_file("sum.safetensors"), "0.weight"
+    torch.testing.assert_close(total[name], a[name] - 0.5 * (b[name] - c[name]))
+    assert torch.equal(total["1.running_var"], c["1.running_var"])
+    for weights in "0,3,0,7", "1", "nan,1", "1,-1":
+        assert "weights" in cli(f"merge a.safetensors b.safetensors -o x --weights {weights}", 2)
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        {"fc.qweight": torch.ones(2, 2, dtype=torch.int32), "fc.scales": torch.ones(2)},
+        {
+            "fc.weight": torch.ones(2, 2).to(torch.float8_e4m3fn),
+            "fc.weight_scale_inv": torch.ones(1),
+        },
+        {"fc.weight": torch.ones(4, 1, dtype=torch.uint8), "fc.weight.absmax": torch.ones(1)},
+    ],
+)
+def test_quantized_tensors_are_not_scaled_or_merged(cli, tensors):
+    save_file(tensors | {"norm.weight": torch.ones(2)}, "q.safetensors")
+    for command in (
+        "edit --set '* *= 0.5'",
+        "edit --set 'fc.*weight *= 2'",
+        "merge q.safetensors",
+        "edit --dtype bf16",
+    ):
+        assert "quantized" in cli(f"{command} q.safetensors -o out", 2)
+    cli("edit q.safetensors -o out --set 'norm.weight *= 2'")
+    assert cli("diff q.safetensors out --json", 1)["changed"] == ["norm.weight"]
+
+
+def test_fit_suggests_rules_and_follows_them(cli):
+    source = {
+        "net.emb.weight": torch.ones(2, 3),
+        "net.fc.weight": torch.ones(3, 3),
+        "net.step": torch.ones(1),
+    }
+    save_file(source, "source.safetensors")
+    save_file(
+        {"emb.weight": torch.zeros(4, 3), "fc.weight": torch.zeros(3, 3), "head": torch.zeros(2)},
+        "target.safetensors",
+    )
+    assert "missing" in cli("fit source.safetensors target.safetensors -o out.safetensors", 2)
+    assert not cli("fit source.safetensors target.safetensors --write-rules rules.toml --json", 1)[
+        "ok"
+    ]
+    text = Path("rules.toml").read_text()
+    assert 'keep = ["head"]' in text
+    assert not rt.fit("source.safetensors", "target.safetensors", rules="rules.toml").ok
+    Path("rules.toml").write_text(
+        'keep = ["head"]\nunused = "net.step"\n[adapt]\n"emb.weight" = { use = "overlap", fill = "mean" }'
+    )
+    assert "adapted" in cli(
+        "fit source.safetensors target.safetensors --rules rules.toml -o out.safetensors"
+    )
+    assert {name: t.sum().item() for name, t in load_file("out.safetensors").items()} == {
+        "emb.weight": 12,
+        "fc.weight": 9,
+        "head": 0,
+    }
+
+
+def test_show_and_help_import_neither_torch_nor_numba(cli):
+    code = """
+import sys
+from retouch.cli.main import run
+assert run(["--help"]) == run(["show", "a.safetensors", "*.bias"]) == 0
+assert not {"torch", "numba", "numpy"} & set(sys.modules)
+"""
+    assert "0.bias" in python(code)
+
+
+def test_a_closed_pipe_is_quiet(cli):
+    save_file({f"h{n}": torch.ones(1) for n in range(9000)}, "many.safetensors")
+    done = subprocess.run(
+        f"{shlex.join(RETOUCH)} show many.safetensors | head -1", shell=True, capture_output=True
+    )
+    assert (done.stdout.split()[0], done.stderr) == (b"name", b"")
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_colour_only_on_a_terminal_that_wants_it(cli, no_color):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"NO_COLOR": no_color, "TERM": "xterm"}
+    subprocess.run([*RETOUCH, "show", "a.safetensors"], stdout=theirs, env=environment, check=True)
+    assert (b"\x1b[" in os.read(ours, 9999)) != bool(no_color)
+    for fd in ours, theirs:
+        os.close(fd)
+
+
+def test_long_work_shows_progress_on_a_terminal(cli):
+    ours, theirs = pty.openpty()
+    code = """
+import torch, retouch as rt, retouch.base.progress as progress
+progress.PATIENCE = 0
+rt.load(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), adapt=rt.adapt.transpose())
+"""
+    subprocess.run(
+        [sys.executable, "-c", code], stderr=theirs, env=os.environ | {"TERM": "xterm"}, check=True
+    )
+    os.close(theirs)
+    assert b"loading" in os.read(ours, 9999)
+    os.close(ours)
+
+
+def test_shell_completion():
+    words = {"_RETOUCH_COMPLETE": "complete_bash", "COMP_WORDS": "retouch me", "COMP_CWORD": "1"}
+    assert subprocess.check_output(RETOUCH, env=os.environ | words).split() == [b"merge"]

@@ -1,0 +1,149 @@
+import pytest
+import torch
+from helpers import Tied, mlp, refused, unchanged
+from torch import nn
+from torch.nn import functional
+
+import retouch as rt
+from retouch.adapt import channels, interpolate, overlap, transpose
+
+
+@pytest.mark.parametrize(
+    ("fill", "expected"),
+    [
+        ("keep", [[1, 3, 9], [5, 7, 9], [9, 9, 9]]),
+        ("zero", [[1, 3, 0], [5, 7, 0], [0, 0, 0]]),
+        ("mean", [[1, 3, 2], [5, 7, 6], [3, 5, 4]]),
+    ],
+)
+def test_fills(fill, expected):
+    assert (
+        overlap(fill)(torch.tensor([[1.0, 3], [5, 7]]), torch.full((3, 3), 9.0)).tolist()
+        == expected
+    )
+
+
+def test_new_rows_of_a_table_and_its_head_are_the_mean():
+    source, model = Tied(5), Tied(7)
+    rt.load(model, source, adapt={"emb.weight": overlap()})
+    logits = source(torch.tensor(1))
+    torch.testing.assert_close(model(torch.tensor(1)), torch.cat([logits, logits.mean().expand(2)]))
+    with pytest.raises(rt.RetouchError, match="need a fill"):
+        rt.load(model.state_dict(), source, adapt=overlap())
+
+
+def test_dropping_values_needs_crop():
+    source, model = nn.Linear(5, 5), nn.Linear(3, 4)
+    with refused(model, "crop=True"):
+        rt.load(model, source, adapt=overlap())
+    rt.load(model, source, adapt={"weight": overlap(crop=True)})
+    assert torch.equal(model.weight, source.weight[:4, :3])
+    assert torch.equal(model.bias, source.bias[:4])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: nn.LSTM(3, n, 2),
+        lambda n: nn.GRU(3, n, 2, bidirectional=True),
+        lambda n: nn.LSTM(3, n, 2, bidirectional=True),
+        lambda n: nn.GRUCell(3, n),
+        lambda n: nn.LSTMCell(3, n),
+    ],
+)
+def test_gates_are_known(make):
+    source, model, x = make(8), make(12), torch.randn(5, 3)
+    rt.load(model, source.state_dict(), adapt=overlap(fill="zero"))
+    old, new = (y[0] if isinstance(y := net(x), tuple) else y for net in (source, model))
+    torch.testing.assert_close(
+        new.unflatten(1, (-1, 12))[..., :8].flatten(1), old, rtol=0, atol=1e-7
+    )
+
+
+def test_attention_heads_are_known():
+    source, model, x = (
+        nn.MultiheadAttention(16, 4),
+        nn.MultiheadAttention(32, 8),
+        torch.randn(5, 16),
+    )
+    nn.init.normal_(source.in_proj_bias)
+    wide, zero = functional.pad(x, (0, 16)), overlap(fill="zero")
+    with refused(model, "4 or 8 heads"):
+        rt.load(model, source.state_dict(), adapt=zero)
+    told = {"*": zero, "in_proj_weight": overlap("zero", {0: (3, (4, 8))})}
+    for given, adapt in (source, zero), (source.state_dict(), told):
+        rt.weights(model)[...] = 1
+        rt.load(model, given, adapt=adapt)
+        torch.testing.assert_close(model(wide, wide, wide)[0][:, :16], source(x, x, x)[0])
+    model = nn.MultiheadAttention(24, 4)
+    rt.load(model, source.state_dict(), adapt=zero)
+    assert torch.equal(model.in_proj_bias.view(3, 4, 6)[..., :4], source.in_proj_bias.view(3, 4, 4))
+    assert torch.equal(
+        model.out_proj.weight.view(24, 4, 6)[:16, :, :4].flatten(1), source.out_proj.weight
+    )
+
+
+@pytest.mark.parametrize("name", ["qkv", "c_attn", "gate_up_proj"])
+def test_a_likely_fused_axis_asks_for_blocks_and_the_bias_follows(name):
+    source, model, x = *(nn.ModuleDict({name: nn.Linear(2, n)}) for n in (6, 9)), torch.randn(2)
+    with refused(model, "blocks="):
+        rt.load(model, source, adapt=overlap())
+    rt.load(model, source, adapt={"*.weight": overlap(blocks={0: 3})})
+    torch.testing.assert_close(model[name](x).view(3, 3)[:, :2].flatten(), source[name](x))
+    rt.load(nn.ModuleDict({name: nn.Linear(5, 6)}), source, adapt=overlap())
+
+
+@pytest.mark.parametrize(
+    ("blocks", "message"),
+    [({0: 5}, "do not divide"), ({0: (2, 4)}, "two readings"), ({3: 2}, "axis 3")],
+)
+def test_blocks_that_are_wrong_or_ambiguous(blocks, message):
+    with refused(model := nn.Linear(2, 32), message):
+        rt.load(model, nn.Linear(2, 16), adapt={"weight": overlap(blocks=blocks)})
+
+
+def test_a_square_matrix_among_transposed_ones_must_be_decided():
+    model, expected = mlp(4, 6, 6, 3), mlp(4, 6, 6, 3)
+    source = {name: tensor.t() for name, tensor in expected.state_dict().items()}
+    with refused(model, r"(?s)square.*2\.weight.*To transpose.*To load as it is"):
+        rt.load(model, source, adapt={"{0,4}.weight": transpose()})
+    rt.load(model, source, adapt={"*": transpose(), "2.weight": []})
+    assert torch.equal(model[2].weight, expected[2].weight.T)
+    rt.load(model, source, adapt=transpose())
+    assert not rt.diff(model, expected)
+
+
+@pytest.mark.parametrize(("old", "new"), [(3, 1), (1, 3), (3, 4), (3, 2)])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_channels_keep_the_response_to_grey(old, new, kind):
+    source, model, grey = kind(old, 5, 3), kind(new, 5, 3), torch.randn(1, 6, 6)
+    rt.load(model, source, adapt=channels())
+    torch.testing.assert_close(model(grey.expand(new, 6, 6)), source(grey.expand(old, 6, 6)))
+
+
+def test_interpolation():
+    table = torch.randn(1, 2 + 3 * 4, 5)
+    grid = table[:, 2:].mT.unflatten(2, (3, 4))
+    expected = functional.interpolate(grid, (6, 5), mode="bicubic").flatten(2).mT
+    result = interpolate(grid=((3, 4), (6, 5)))(table, torch.empty(1, 32, 5))
+    torch.testing.assert_close(result, torch.cat([table[:, :2], expected], 1))
+    with pytest.raises(rt.RetouchError, match="not certain"):
+        interpolate()(torch.ones(1024, 2), torch.ones(4096, 2))
+    source, model = nn.Embedding(2, 1), nn.Embedding(4, 1)
+    rt.weights(source)["weight"] = [[0], [4]]
+    rt.load(model, source, adapt=interpolate())
+    assert model.weight.flatten().tolist() == [0, 1, 3, 4]
+    source, model = nn.Conv2d(1, 2, 4), nn.Conv2d(1, 2, 8)
+    rt.load(model, source, adapt=interpolate())
+    torch.testing.assert_close(model(torch.ones(1, 8, 8)), source(torch.ones(1, 4, 4)))
+
+
+def test_adapters_chain_and_a_function_is_staged():
+    source, model = nn.Linear(3, 2, bias=False), nn.Linear(2, 4, bias=False)
+    with unchanged(source):
+        rt.load(model, source, adapt=[transpose(), overlap("zero"), lambda s, t: s.mul_(2)])
+    assert torch.equal(model.weight, functional.pad(source.weight.T * 2, (0, 0, 0, 1)))
+    with unchanged(model := mlp()), pytest.raises(ZeroDivisionError):
+        rt.load(model, mlp(), adapt={"2.bias": lambda s, t: t.zero_() + 1 / 0})
+    with refused(model, r"overlap\(\)", TypeError):
+        rt.load(model, mlp(), adapt=overlap)

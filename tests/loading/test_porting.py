@@ -1,0 +1,95 @@
+"""Port by example, and `rt.compare`."""
+
+import copy
+
+import pytest
+import torch
+import transformers as tf
+from helpers import hub, mlp, normed, refused, unchanged
+from networks import GPT, ResNet50
+from torch import nn
+
+import retouch as rt
+
+
+def ported(model, reference, example, unseen):
+    """Port, then check on another input, and check that the printed rules do the same."""
+    again = copy.deepcopy(model)
+    report = rt.load(model, reference, example=example)
+    assert model.training
+    assert rt.compare(reference, model, unseen).max_abs < 1e-3
+    rt.load(again, reference.state_dict(), **eval(f"dict({report.arguments})", {"rt": rt}))
+    assert not rt.diff(model, again)
+    print(report, rt.compare(reference, model, unseen))
+    return report
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_distilgpt2_into_a_gpt_written_from_scratch(fused):
+    reference = tf.GPT2LMHeadModel.from_pretrained(hub("distilbert/distilgpt2"))
+    report = ported(GPT(fused=fused), reference, *torch.randint(50257, (2, 1, 12)))
+    assert len(report.arguments.splitlines()) < 30
+
+
+def test_a_bert_stack_into_transformer_encoder():
+    reference = tf.BertModel.from_pretrained(hub("google-bert/bert-base-uncased")).encoder
+    layer = nn.TransformerEncoderLayer(
+        768, 12, 3072, activation="gelu", layer_norm_eps=1e-12, batch_first=True
+    )
+    ported(nn.TransformerEncoder(layer, 12), reference, *torch.randn(2, 2, 9, 768))
+
+
+def test_resnet_50_into_one_written_from_scratch():
+    reference = tf.ResNetForImageClassification.from_pretrained(hub("microsoft/resnet-50"))
+    ported(ResNet50(), reference, *torch.randn(2, 1, 3, 64, 64))
+
+
+def small_gpt(**options):
+    return GPT(11, 8, 16, 2, 2, **options)
+
+
+def test_split_layers_into_conv1d_in_another_order():
+    config = tf.GPT2Config(vocab_size=11, n_positions=8, n_embd=16, n_layer=2, n_head=2)
+    ported(tf.GPT2LMHeadModel(config), small_gpt(), *torch.randint(11, (2, 3, 8)))
+
+
+def test_a_model_that_cannot_agree_is_restored_and_the_layer_is_named():
+    reference, model = small_gpt(fused=True), small_gpt()
+    model.blocks[1].act = nn.ReLU()
+    with refused(model, r"first layer that differs is blocks\.1\.act"):
+        rt.load(model, reference, example=torch.randint(11, (2, 8)))
+
+
+def test_pairing_follows_use_not_the_order_of_definition():
+    class Backwards(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.second, self.first, self.idle = (nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x):
+            return self.second((x @ self.first.weight + self.first.bias).tanh())
+
+    reference, model, x = mlp(4, 4, 4), Backwards(), torch.randn(3, 4)
+    with refused(model, r"missing.*\n +idle"):
+        rt.load(model, reference, example=x)
+    with unchanged(model):
+        plan = rt.fit(reference, model, example=x, keep="idle.*")
+    plan.apply()
+    assert torch.equal(model.first.weight, reference[0].weight.T)
+    torch.testing.assert_close(model(x), reference(x))
+
+
+def test_compare_leaves_modes_statistics_and_the_generator_alone():
+    a, x = normed().append(nn.Dropout()), torch.randn(5, 4)
+    b = copy.deepcopy(a)
+    b[0].eval()
+    generator = torch.get_rng_state()
+    with unchanged(a), unchanged(b):
+        result = rt.compare(a, b, x)
+    assert (result.ok, result.first) == (True, None)
+    assert [m.training for m in b] == [False, True, True, True]
+    assert torch.equal(generator, torch.get_rng_state())
+    b[1].eps = 0.5
+    assert rt.compare(a, b, (x,)).first == "1"
+    rt.weights(b)["0.bias"] = float("nan")
+    assert rt.compare(a, b, {"input": x}).first == "0"

@@ -1,0 +1,151 @@
+import copy
+
+import pytest
+import torch
+from helpers import Tied, mlp, normed, refused, same_bits
+from torch import nn, optim
+from torch.nn.utils import prune
+
+import retouch as rt
+
+OPTIMIZERS = {
+    "sgd": lambda p: optim.SGD(p, 0.01, momentum=0.9, weight_decay=0.1),
+    "adamw": lambda p: optim.AdamW(p, weight_decay=0.1),
+    "adamw foreach": lambda p: optim.AdamW(p, foreach=True),
+    "adamw fused": lambda p: optim.AdamW(p, fused=True),
+    "adagrad": lambda p: optim.Adagrad(p, weight_decay=0.1, initial_accumulator_value=0.1),
+    "adafactor": lambda p: optim.Adafactor(p, weight_decay=0.1),
+}
+MASKS = {
+    "one row frozen": lambda: (torch.arange(12) == 2)[:, None].expand(12, 4),
+    "one row free": lambda: (torch.arange(12) != 2)[:, None].expand(12, 4),
+    "few frozen": lambda: torch.rand(12, 4) < 0.2,
+    "few free": lambda: torch.rand(12, 4) < 0.9,
+    "all frozen": lambda: torch.ones(12, 4, dtype=torch.bool),
+}
+X = torch.linspace(-2, 2, 32).reshape(8, 4).sin()
+
+
+def step(model, optimizer, scaler=None, after_backward=lambda: None):
+    """Two accumulated, scaled backward passes, then clipping."""
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    optimizer.zero_grad()
+    for half in X.chunk(2):
+        scaler.scale((model(half) - 1).square().sum()).backward()
+    after_backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    scaler.step(optimizer)
+    scaler.update()
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_the_frozen_part_stays_and_the_rest_trains_as_by_hand(make, mask, warm):
+    model, mask = mlp(4, 12, 3), mask()
+    twin = copy.deepcopy(model)
+    ours, theirs = make(model.parameters()), make(twin.parameters())
+    scalers = torch.amp.GradScaler("cpu"), torch.amp.GradScaler("cpu")
+    if warm:  # so that the frozen part has momentum
+        step(model, ours)
+        step(twin, theirs)
+    before = model[0].weight.detach().clone()
+    with rt.freeze(rt.weights(model).each["0.weight"], ours, mask):
+        for _ in range(4):
+            step(model, ours, scalers[0])
+            step(twin, theirs, scalers[1], lambda: twin[0].weight.grad.masked_fill_(mask, 0))
+            twin[0].weight.data[mask] = before[mask]
+        theirs.load_state_dict(ours.state_dict())
+    assert same_bits(model[0].weight[mask], before[mask])
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    step(model, ours)
+    assert (model[0].weight != before).all()
+
+
+def test_one_embedding_row_trains_for_3000_steps():
+    model = Tied(20)
+    optimizer, before = optim.AdamW(model.parameters()), model.emb.weight.detach().clone()
+    rt.freeze(rt.weights(model).each["head.weight"].at[:19], optimizer)
+    for _ in range(3000):
+        optimizer.zero_grad()
+        model(torch.tensor(19)).logsumexp(0).backward()
+        optimizer.step()
+    assert same_bits(model.emb.weight[:19], before[:19])
+    assert (model.emb.weight[19] != before[19]).all()
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, optim.LBFGS])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_closures(make, rows):
+    model = mlp()
+    optimizer, before = make(model.parameters()), model[0].weight.detach().clone()
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (model(X) - 1).square().mean()
+        loss.backward()
+        return loss
+
+    with rt.freeze(rt.weights(model[0]).at[:rows], optimizer):
+        optimizer.step(closure)
+        optimizer.step(closure=closure)
+    assert (model[0].weight == before).all(1).tolist() == [n < rows for n in range(6)]
+
+
+def test_freezes_add_up_and_an_edit_of_the_frozen_part_stays():
+    model = mlp()
+    optimizer, w = optim.AdamW(model.parameters()), rt.weights(model).each["0.bias"]
+    first, second = rt.freeze(w.at[:5], optimizer), rt.freeze(w.at[4:], optimizer)
+    w[...] = 1
+    step(model, optimizer)
+    assert model[0].bias.tolist() == [1] * 6
+    first.remove()
+    first.remove()
+    step(model, optimizer)
+    assert (model[0].bias == 1).tolist() == [False] * 4 + [True] * 2
+    second.remove()
+
+
+def test_a_step_that_raises_leaves_the_optimizer_whole():
+    model = mlp()
+    optimizer = optim.AdamW(model.parameters())
+    with rt.freeze(rt.weights(model[0]).at[:5], optimizer):
+        hook = optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            step(model, optimizer)
+        hook.remove()
+        assert optimizer.state_dict()["param_groups"][0]["params"] == [0, 1, 2, 3]
+        step(model, optimizer)
+
+
+def test_formula_masks_pruned_weights_and_sparse_gradients():
+    model = normed()
+    prune.identity(model[0], "weight")
+    optimizer, w, before = (
+        optim.AdamW(model.parameters()),
+        rt.weights(model),
+        model[0].weight.detach().clone(),
+    )
+    with rt.freeze(w, optimizer, w > 0):
+        step(model, optimizer)
+    assert torch.equal(model[0].weight_orig == before, before > 0)
+    table = nn.Embedding(6, 2, sparse=True)
+    optimizer, before = optim.SparseAdam(table.parameters()), table.weight.detach().clone()
+    with rt.freeze(rt.weights(table).at[:5], optimizer):
+        table(torch.arange(6)).square().sum().backward()
+        optimizer.step()
+    assert (table.weight == before).all(1).tolist() == [True] * 5 + [False]
+
+
+def test_mistakes_are_refused():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), nn.Linear(4, 4))
+    optimizer, w = optim.AdamW(model[0].parameters()), rt.weights(model)
+    for selection, mask, message in [
+        (w, None, "does not hold"),
+        (w.each["0.weight"].at[0], None, "only all of it"),
+        (w.each["0.bias"], torch.ones(3) > 0, "another shape"),
+        (w.each["0.bias"], torch.rand(4), "float32 into bool"),
+    ]:
+        with refused(model, message):
+            rt.freeze(selection, optimizer, mask)

@@ -1,0 +1,216 @@
+import copy
+
+import pytest
+import torch
+import transformers as tf
+from helpers import Tied, mlp, normed, refused
+from torch import nn, optim
+from torch.nn.utils import prune
+
+import retouch as rt
+
+OPTIMIZERS = {
+    "sgd": lambda p: optim.SGD(p, 0.01, momentum=0.9),
+    "adam": lambda p: optim.Adam(p, amsgrad=True),
+    "adam foreach": lambda p: optim.Adam(p, foreach=True),
+    "adam fused": lambda p: optim.Adam(p, fused=True),
+    "adamw foreach": lambda p: optim.AdamW(p, foreach=True),
+    "adamw fused": lambda p: optim.AdamW(p, fused=True),
+    "rmsprop": lambda p: optim.RMSprop(p, momentum=0.5, centered=True),
+    "adagrad": lambda p: optim.Adagrad(p, initial_accumulator_value=0.1),
+    "adafactor": optim.Adafactor,
+}
+every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+X = torch.linspace(-2, 2, 32).reshape(8, 4).sin()
+WIDER = {"0.weight": (9, 4), "2.weight": (3, 9)}
+
+
+def train(model, optimizer, steps=3, x=X):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = (model(x) - 1).square().mean()
+        loss.backward()
+        optimizer.step()
+    return loss
+
+
+@every_optimizer
+def test_widening_keeps_outputs_and_state_and_the_new_units_learn(make):
+    model = mlp()
+    optimizer = make(
+        [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.02}]
+    )
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    graph = train(model, optimizer)  # a live graph remembers the old shapes
+    weight, before = model[0].weight, model(X)
+    old, gradient = copy.deepcopy(optimizer.state[weight]), weight.grad.clone()
+    rt.resize(model, WIDER, optimizer)
+    torch.testing.assert_close(model(X), before)
+    assert optimizer.param_groups[0]["params"][0] is model[0].weight is weight
+    assert (model[0].out_features, model[2].in_features) == (9, 9)
+    assert torch.equal(weight.grad, torch.cat([gradient, torch.zeros(3, 4)]))
+    for key, value in old.items():
+        now = optimizer.state[weight][key]
+        assert torch.equal(now[: len(value)] if value.ndim else now, value)
+    fresh = weight[6:].clone()
+    scheduler.step()
+    assert train(model, optimizer) < graph
+    assert model[2].weight[:, 6:].all()
+    assert (weight[6:] != fresh).all()
+    assert optimizer.param_groups[1]["lr"] == 0.01
+
+
+@every_optimizer
+def test_reordering_units_does_not_disturb_training(make):
+    model, order = mlp(), torch.randperm(6)
+    twin = copy.deepcopy(model)
+    optimizers = [make(each.parameters()) for each in (model, twin)]
+    for n in range(2):
+        train(model, optimizers[0])
+        train(twin, optimizers[1])
+        if not n:
+            rt.resize(model, {"0.weight": order, "2.weight": {1: order}}, optimizers[0])
+    torch.testing.assert_close(model[0].weight, twin[0].weight[order])
+    torch.testing.assert_close(model(X), twin(X))
+
+
+def test_a_widened_network_escapes_its_plateau():
+    x = torch.linspace(-3, 3, 64)[:, None]
+    model = mlp(1, 1, 1)
+    optimizer = optim.Adam(model.parameters(), 0.02)
+
+    def fit():
+        for _ in range(600):
+            optimizer.zero_grad()
+            loss = (model(x) - (2 * x).sin()).square().mean()
+            loss.backward()
+            optimizer.step()
+        return loss.item()
+
+    assert fit() > 0.15
+    rt.resize(model, {"0.weight": (32, 1), "2.weight": (1, 32)}, optimizer)
+    assert fit() < 0.015
+
+
+def test_convolutions_and_norms_follow_in_channels_last():
+    def build(n):
+        layers = [
+            nn.Conv2d(2, n, 3),
+            nn.BatchNorm2d(n),
+            nn.Conv2d(n, n, 3, groups=n),
+            nn.InstanceNorm2d(n, affine=True),
+        ]
+        return nn.Sequential(*layers, nn.ConvTranspose2d(n, 2, 2)).to(
+            memory_format=torch.channels_last
+        )
+
+    model, x = build(4), torch.randn(2, 2, 8, 8)
+    optimizer = optim.Adam(model.parameters(), fused=True)
+    train(model, optimizer, x=x)
+    before = model.eval()(x)
+    rt.resize(model, {"*.weight": 6}, optimizer, seed=0)
+    torch.testing.assert_close(model(x), before)
+    assert repr(model) == repr(build(6))
+    assert model[1].running_var[4:].tolist() == model[1].weight[4:].tolist() == [1, 1]
+    assert (
+        model[0].weight.stride()
+        == optimizer.state[model[0].weight]["exp_avg"].stride()
+        == (18, 1, 6, 2)
+    )
+    train(model.train(), optimizer, x=x)
+
+
+def test_a_grouped_convolution_keeps_each_groups_channels():
+    conv, x = nn.Conv1d(4, 4, 1, groups=2), torch.randn(4, 3)
+    before = conv(x)
+    rt.resize(conv, {"weight": 6})
+    torch.testing.assert_close(conv(x)[[0, 1, 3, 4]], before)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm, lambda n: nn.GroupNorm(2, n), nn.PReLU])
+def test_other_layers_follow(norm):
+    layer = norm(4)
+    rt.resize(layer, {"weight": (6,)})
+    assert repr(layer) == repr(norm(6))
+    assert torch.equal(
+        layer(X[:6].T @ X[:6, :1].expand(6, 6)), norm(6)(X[:6].T @ X[:6, :1].expand(6, 6))
+    )
+
+
+def test_picking_rows_moves_statistics_and_the_padding_row():
+    model = normed().eval()
+    rt.weights(model).each["2.weight"].at[:, 1::2] = 0
+    before, rows = model(X), [0, 2, 4]
+    rt.resize(model, {"{0,1}.weight": rows, "2.weight": {1: rows}})
+    torch.testing.assert_close(model(X), before)
+    table = nn.Embedding(5, 2, padding_idx=3)
+    with refused(table, "padding"):
+        rt.resize(table, {"weight": 2})
+    rt.resize(table, {"weight": {0: [3, 1]}})
+    assert (table.padding_idx, table.num_embeddings) == (0, 2)
+
+
+def test_a_tied_head_follows_with_its_bias():
+    model = Tied()
+    logits = model(torch.tensor(2))
+    assert rt.resize(model, {"head.weight": (9, None)}) == {"emb.weight": (9, 4), "head.bias": (9,)}
+    assert model.head.weight is model.emb.weight
+    torch.testing.assert_close(model(torch.tensor(2)), torch.cat([logits, logits.mean().expand(2)]))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_adding_tokens_in_mid_training(tied):
+    config = tf.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2, tie_word_embeddings=tied)
+    model = tf.GPT2LMHeadModel(config)
+    optimizer = optim.AdamW(model.parameters())
+    for size in 11, 14:
+        rt.resize(model, {("*.wte.weight"): size, "lm_head.weight": size}, optimizer)
+        head, tokens = model.lm_head.weight.clone(), torch.arange(size)[None]
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        assert (model.lm_head.weight != head).all()
+    assert config.vocab_size == 14
+
+
+def test_adapters_apply_and_state_that_cannot_follow_starts_afresh():
+    conv, grey = nn.Conv2d(3, 2, 2), torch.randn(1, 3, 3)
+    optimizer = optim.Adam(conv.parameters())
+    train(conv, optimizer, x=grey.expand(3, 3, 3))
+    before = conv(grey.expand(3, 3, 3))
+    rt.resize(conv, {"weight": (2, 1, 2, 2)}, optimizer, adapt=rt.adapt.channels())
+    torch.testing.assert_close(conv(grey), before)
+    assert optimizer.state[conv.weight]["step"] == 0
+    assert train(conv, optimizer, x=grey).isfinite()
+    layer = nn.Linear(1, 3)
+    rt.resize(layer, {"weight": 6}, adapt={"weight": rt.adapt.overlap("zero", {0: 3})})
+    assert (layer(torch.ones(1)) == 0).tolist() == [False, True] * 3
+
+
+def test_what_cannot_stay_consistent_is_refused():
+    model = mlp()
+    optimizer = optim.Adam(model.parameters())
+    train(model, optimizer)
+    with refused(model, "a live Adam holds state"):
+        rt.resize(model, WIDER)
+    with rt.trial(model), refused(model, "trial"):
+        rt.resize(model, WIDER, optimizer)
+    with rt.freeze(model[0], optimizer), refused(model, "freeze"):
+        rt.resize(model, WIDER, optimizer)
+    for shapes, message in [
+        (WIDER | {"0.bias": (8,)}, "share an axis"),
+        (WIDER | {"2.weight": (3,)}, "not a new shape"),
+        (WIDER | {"2.weight": [2, 1]}, "shape or rows"),
+        (WIDER | {"2.weight": {1: [0, 77]}}, "cannot pick"),
+    ]:
+        with refused(model, message):
+            rt.resize(model, shapes, optimizer)
+    with refused(model, "LBFGS"):
+        rt.resize(model, WIDER, [optimizer, optim.LBFGS(model.parameters())])
+    assert optimizer.state[model[0].weight]["exp_avg"].shape == (6, 4)
+    for layer, name, message in [
+        (prune.identity(nn.Linear(2, 2), "weight"), "weight", "computed"),
+        (nn.LSTM(2, 2), "weight_ih_l0", r"rt\.load"),
+        (nn.GroupNorm(2, 4), "weight", "groups"),
+    ]:
+        with refused(layer, message):
+            rt.resize(layer, {name: 9})
