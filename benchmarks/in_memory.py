@@ -94,7 +94,9 @@ def sgd(build, folder):
 
 def average(build, folder):
     a, b = build(), build()
-    mean, w, lists = rt.weights(a), rt.weights(b), (tensors(a), tensors(b))
+    w, lists = rt.weights(b), (tensors(a), tensors(b))
+    # A snapshot is the usual home of an average, but a 16-bit one would widen and move more bytes.
+    mean = rt.snapshot(a) if lists[0][0].dtype == torch.float32 else rt.weights(a)
 
     def ours():
         mean[...] += 1e-3 * (w - mean)

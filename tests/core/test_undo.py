@@ -46,12 +46,14 @@ def test_a_snapshot_widens_only_for_arithmetic_that_succeeds():
     assert snap["0.bias"].tolist() == pytest.approx([1.0001] * 6, abs=1e-6)
 
 
-def test_an_edited_snapshot_restores_its_new_value_not_its_old_raw_tensors():
+def test_an_edited_snapshot_restores_its_new_value_not_its_old_raw_tensors(engine):
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
     snap, before = rt.snapshot(layer), layer.weight.detach()
+    w = rt.weights(layer)
     for _ in range(3):
+        w[...] = snap
         snap *= 2
-    rt.weights(layer)[...] = snap
+    w[...] = snap
     torch.testing.assert_close(layer.weight, before * 8)
 
 

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs, so that `--help` and `show` start at once."""
 
+import gc
 import math
 import os
 import signal
@@ -306,6 +307,7 @@ def run(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     """The entry point."""
+    gc.set_threshold(200_000)  # collections would take a sixth of the time to import torch
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as any filter does under `| head`
     signal.signal(
         signal.SIGTERM, lambda number, _: sys.exit(128 + number)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from retouch.engines import reference, streaming
-from retouch.engines.expression import Constant, Expression, Rounded
+from retouch.engines.expression import Constant, Rounded
 from retouch.engines.fused import compiler
 from retouch.engines.fused.batch import Batch
 from retouch.engines.fused.signatures import Kind, assignment, kind_of, program_of
@@ -37,8 +37,17 @@ def prepare(targets: Sequence[Value], values: Sequence[Value]) -> list[Task]:
         else:
             rest.append(i)
     tasks = []
+    fusable: Any = targets
+    sizes = {
+        key: sum([fusable[i].end - fusable[i].address for i in jobs])
+        for key, jobs in groups.items()
+    }
+    # The small parts of a large write get kernels too, or it could not be prepared once and reused.
+    elements = sum(size // key[1].itemsize for key, size in sizes.items())
     for key, jobs in groups.items():
-        if batch := _batch(key, [targets[i] for i in jobs], [values[i] for i in jobs]):
+        if batch := _batch(
+            key, [targets[i] for i in jobs], [values[i] for i in jobs], sizes[key], elements
+        ):
             tasks.append(Task(jobs, batch.run, reusable=True))
         else:
             rest += jobs
@@ -56,9 +65,10 @@ def _fusable(target: Value, value: Value) -> Any:
     """The program, target dtype and operand kinds, if all operands lie in the target's order."""
     if type(target) is not Memory or not target.direct:
         return None
-    program, operands = (
-        (value.program, value.operands) if type(value) is Expression else (None, (value,))
-    )
+    if type(value) is Memory:  # the commonest case, a copy
+        alike = value.direct and value.strides == target.strides and value.shape == target.shape
+        return (None, target.dtype, (value.dtype,)) if alike else None
+    program, operands = program_of(value)
     kinds: list[Kind] = []
     for operand in operands:
         if type(operand) is Memory:
@@ -74,17 +84,18 @@ def _fusable(target: Value, value: Value) -> Any:
     return program, target.dtype, tuple(kinds)
 
 
-def _batch(key: Any, targets: list[Any], values: list[Any]) -> Batch | None:
+def _batch(
+    key: Any, targets: list[Any], values: list[Any], nbytes: int, elements: int
+) -> Batch | None:
     signature = assignment(*key)
     if signature is None:
         return None
     columns: list[Any] = (
         [values] if key[0] is None else [*zip(*(v.operands for v in values), strict=True)]
     )
-    nbytes = sum([target.end - target.address for target in targets])
     if nbytes >= BYPASS and not any(
         getattr(c[0], "address", 0) == targets[0].address for c in columns
     ):
         signature = replace(signature, bypass=True)
-    kernel = compiler.kernel_for(signature, nbytes // signature.out.itemsize, len(targets))
+    kernel = compiler.kernel_for(signature, elements, len(targets))
     return Batch(kernel, [targets, *columns]) if kernel else None

@@ -32,20 +32,30 @@ class Distance(NamedTuple):
     xy: float
 
 
+SAME = Distance(0, 0, 0, 0, 0, 0)  # the sums mean nothing where nothing changed
+
+
 def differing(pairs: Sequence[Pair]) -> list[bool]:
     """For each pair of one dtype, whether any bit differs. Stops at the first that does."""
+    return comparison(pairs)()
+
+
+def comparison(pairs: Sequence[Pair]) -> Callable[[], list[bool]]:
+    """`differing`, prepared so that it can be asked again."""
 
     def signature(x: Value, y: Value) -> Differs | None:
         return Differs(BITS[x.dtype.itemsize]) if x.dtype.itemsize in BITS else None
 
-    found: list[bool | None] = [None] * len(pairs)
-    for jobs, batch in _batches(pairs, signature):
-        flags = np.bincount(batch.job_of_row, batch.run(1)[:, 0], len(jobs)) > 0
-        for i, flag in zip(jobs, flags.tolist(), strict=True):
-            found[i] = flag
-    return [
-        _differs(*pair) if flag is None else flag for pair, flag in zip(pairs, found, strict=True)
-    ]
+    batches = list(_batches(pairs, signature))
+
+    def compare() -> list[bool]:
+        found: dict[int, bool] = {}
+        for jobs, batch in batches:
+            flags = np.bincount(batch.job_of_row, batch.run(1)[:, 0], len(jobs)) > 0
+            found.update(zip(jobs, flags.tolist(), strict=True))
+        return [found[i] if i in found else _differs(*pair) for i, pair in enumerate(pairs)]
+
+    return compare
 
 
 def _differs(x: Value, y: Value) -> bool:
@@ -62,6 +72,10 @@ def distances(pairs: Sequence[Pair], advance: Callable[[float], None]) -> list[D
     for jobs, batch in _batches(pairs, _sums):
         totals = _total(batch.run(6), batch.job_of_row, len(jobs))
         found.update(zip(jobs, totals, strict=True))
+    # What has no kernel here is mostly counters and masks, and mostly unchanged.
+    others = [i for i, (x, y) in enumerate(pairs) if x.dtype == y.dtype and x.dtype not in FLOATS]
+    for i, differs in zip(others, differing([pairs[i] for i in others]), strict=True):
+        found.update({} if differs else {i: SAME})
     left = sum(pair[0].numel for i, pair in enumerate(pairs) if i not in found)
     for i, (x, y) in enumerate(pairs):
         if i not in found:
@@ -82,9 +96,10 @@ def _batches(
         if type(x) is Memory and type(y) is Memory and x.direct and y.direct:
             if x.strides == y.strides:
                 groups.setdefault((x.dtype, y.dtype), []).append(i)
+    size = sum([pairs[i][0].numel for jobs in groups.values() for i in jobs])
     for jobs in groups.values():
         columns = list(zip(*(pairs[i] for i in jobs), strict=True))
-        signature, size = signature_of(*pairs[jobs[0]]), sum(x.numel for x in columns[0])
+        signature = signature_of(*pairs[jobs[0]])
         if kernel := signature and compiler.kernel_for(signature, size, len(jobs)):
             yield jobs, Batch(kernel, columns)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Hashable
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ def derive(*parts: object) -> int:
     return int.from_bytes(digest.digest(), "little") >> 1
 
 
+@cache
 def kernel() -> Any:
     """The CPU kernel, `fill(address, key, first group, groups, normal)`."""
     from retouch.engines import philox

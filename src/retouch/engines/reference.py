@@ -110,7 +110,7 @@ def write(target: Value, value: Value) -> None:
                 whole, new = bits(whole), bits(new)  # index_put_ lacks some dtypes
             whole[target.index.on(whole.device)] = new
             return
-        for box in chunks(target):
+        for box in boxes(target.shape) if isinstance(value, Extent) else chunks(target):
             store(target, box, part(value, box))
 
 

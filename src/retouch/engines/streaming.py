@@ -1,26 +1,27 @@
 """Writes that read from or go to files: a piece at a time, on several threads."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from retouch.engines.expression import Constant
 from retouch.engines.fused import compiler
-from retouch.engines.fused.batch import Batch
+from retouch.engines.fused.batch import run_row, word
 from retouch.engines.fused.signatures import Assign, assignment, kind_of, program_of
 from retouch.engines.noise import GROUP, Stream
 from retouch.engines.task import Task
 from retouch.engines.threads import each
 from retouch.stores.files.extent import Extent, at_address
-from retouch.stores.memory import Memory
+from retouch.stores.memory import Memory, new_bytes
 from retouch.stores.values import Value
 
 BYTES = 1 << 23  # in one read, write or copy
 WINDOW = 2048 * GROUP  # elements of one fused window, which stays in the cache
-WINDOW_BYTES = 1 << 24  # for all of a window's operands together
+WINDOW_BYTES = 1 << 22  # for all of a window's operands together
 PER_TASK = 1 << 28  # bytes between reports of progress
+
+_local = threading.local()
 
 Piece = Callable[[], object]
 
@@ -29,6 +30,8 @@ def tasks(
     targets: Sequence[Value], values: Sequence[Value], jobs: Sequence[int]
 ) -> tuple[list[Task], list[int]]:
     """Tasks for the jobs that can stream, and the jobs that are left for the torch engine."""
+    if not jobs:
+        return [], []
     signatures = {i: _signature(targets[i], values[i]) for i in jobs}
     totals: dict[Assign, int] = {}
     for i, signature in signatures.items():
@@ -99,28 +102,33 @@ def _signature(target: Value, value: Value) -> Assign | None:
     return assignment(program, target.dtype, tuple(map(kind_of, operands)))
 
 
-def window_of(value: Any, start: int, stop: int) -> Any:
-    """Consecutive elements of an operand, in memory."""
-    if isinstance(value, Extent):
-        return Memory(value.run(start, stop))
-    return Memory(value.load().view(-1)[start:stop]) if isinstance(value, Memory) else value
+def _scratch() -> int:
+    """The address of this thread's buffer for one window."""
+    if not hasattr(_local, "block"):
+        _local.block = Memory(new_bytes(WINDOW_BYTES))
+    return int(_local.block.address)
 
 
 def _windows(kernel: compiler.Kernel, target: Value, value: Value) -> Iterator[Piece]:
-    operands = program_of(value)[1]
-    width = sum(operand.dtype.itemsize for operand in operands if isinstance(operand, Extent))
-    step = min(WINDOW, WINDOW_BYTES // max(width, 1) // GROUP * GROUP)
+    parts: list[Any] = [target, *program_of(value)[1]]
+    sizes = [part.dtype.itemsize for part in parts]
+    width = sum(size for size, part in zip(sizes, parts, strict=True) if isinstance(part, Extent))
+    step = min(WINDOW, WINDOW_BYTES // width // GROUP * GROUP)
 
-    def window(start: int, stop: int) -> None:
+    def window(start: int, length: int) -> None:
+        free, words = _scratch(), []
+        for part, size in zip(parts, sizes, strict=True):
+            if isinstance(part, Extent):
+                if words:
+                    part.file.read_into(at_address(free, length * size), part.offset + start * size)
+                words.append(free)
+                free += step * size
+            else:
+                words.append(word(part, start))
+        run_row(kernel, length, start, words, any(isinstance(part, Stream) for part in parts))
         if isinstance(target, Extent):
-            out = Memory(torch.empty(stop - start, dtype=target.dtype, device="cpu"))
-        else:
-            out = window_of(target, start, stop)
-        columns = [[out], *([window_of(operand, start, stop)] for operand in operands)]
-        Batch(kernel, columns, start).run(parallel=False)
-        if isinstance(target, Extent):
-            offset = target.offset + start * target.itemsize
-            target.file.write(at_address(out.address, out.nbytes), offset)
+            result = at_address(words[0], length * sizes[0])
+            target.file.write(result, target.offset + start * sizes[0])
 
     for start in range(0, target.numel, step):
-        yield partial(window, start, min(start + step, target.numel))
+        yield partial(window, start, min(step, target.numel - start))

@@ -278,7 +278,7 @@ def _masks(view: View, mask: Any, problems: Problems) -> Iterator[tuple[str, Ten
                     slot.name,
                     raw.refusal() or "another tensor is a different view of it",
                 )
-            elif raw is slot or slot.form == "Pruned" or bool(frozen.all()):
+            elif raw is slot or slot.unmasked or bool(frozen.all()):
                 own = (
                     frozen if frozen.shape == raw.value.shape else frozen.new_ones(raw.value.shape)
                 )

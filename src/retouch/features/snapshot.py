@@ -52,31 +52,37 @@ def snapshot(
     False
     """
     results = Results(program_of(source), checked_dtype(dtype), saving=False)
-    copies: dict[object, Memory] = {}
-    values: list[Value] = []
+    copier = _Copier(results, device)
+    slots = [copier.slot(slot, value) for slot, value in results.all("copied")]
+    dispatch.run(list(copier.copies.values()), copier.values)
+    store = SnapshotStore(slots, results.binder.on_gradients, results.first.view.store)
+    return Weights(View(store))
 
-    def copied(slot: Slot, value: Value) -> Slot:
-        key = results.listing.first_name(slot), id(value)
-        if key not in copies:
+
+class _Copier:
+    """Allocates each tensor once, and notes the value that belongs in it."""
+
+    def __init__(self, results: Results, device: torch.device | str | None) -> None:
+        self.results, self.device = results, device
+        self.copies: dict[tuple[str, int], Memory] = {}
+        self.values: list[Value] = []
+
+    def slot(self, original: Slot, value: Value) -> Slot:
+        results = self.results
+        key = results.listing.first_name(original), id(value)
+        if key not in self.copies:
             # Laid out like the original, so that copies in both directions run in memory order.
-            like = slot.value if slot.value.shape == value.shape else value
-            shape, kind, place, strides = layout_of(like, value.dtype)
-            copies[key] = Memory(empty((shape, kind, torch.device(device or place), strides)))
-            values.append(value)
-        return Copied(slot, copies[key])
-
-    def with_raws(slot: Slot, value: Value) -> Slot:
-        made = copied(slot, value)
-        if slot.raws and results.program.is_copy and not results.first.view.index:
-            if all(results.copy_of(raw).dtype == raw.value.dtype for raw in slot.leaves()):
-                made.form = slot.form
+            like = original.value if original.value.shape == value.shape else value
+            shape, dtype, place, strides = layout_of(like, value.dtype)
+            self.copies[key] = Memory(
+                empty((shape, dtype, torch.device(self.device or place), strides))
+            )
+            self.values.append(value)
+        made = Copied(original, self.copies[key])
+        if original.raws and results.program.is_copy and not results.first.view.index:
+            if all(results.copy_of(raw).dtype == raw.value.dtype for raw in original.leaves()):
+                made.form = original.form
                 made.raws = {
-                    key: with_raws(raw, results.copy_of(raw)) for key, raw in slot.raws.items()
+                    k: self.slot(raw, results.copy_of(raw)) for k, raw in original.raws.items()
                 }
         return made
-
-    slots = [with_raws(slot, value) for slot, value in results.all("copied")]
-    dispatch.run(list(copies.values()), values)
-    return Weights(
-        View(SnapshotStore(slots, results.binder.on_gradients, results.first.view.store))
-    )

@@ -47,6 +47,7 @@ class Alignment:
         for slot in slots:
             if self._copy and slot.raws and (raws := self._raw_copy(slot)):
                 entries += raws
+                self.binder.read_values = True  # a snapshot drops its raw tensors once it is edited
             elif (found := self.operands(slot)) is not None and not self._repeats(slot, found):
                 if entry := self.entry(slot, found):
                     entries.append(entry)
@@ -113,8 +114,8 @@ class Alignment:
         other = have.find(slot.name)
         if other is None:  # a state dict, which holds the raw tensors alone
             sources = [have.find(raw.name) or have.find(raw.key) for raw in slot.leaves()]
-        elif other.form == slot.form and other.raws.keys() == slot.raws.keys():
-            if slot.form == "Pruned" and not isinstance(ref.view.store, SnapshotStore):
+        elif slot.is_built_like(other):
+            if slot.unmasked and not isinstance(ref.view.store, SnapshotStore):
                 return []  # a pruned weight keeps its own mask
             sources = list(other.leaves())
         else:

@@ -14,7 +14,7 @@ from retouch.plan.view import View
 from retouch.plan.write import Prepared, Write, observer
 from retouch.stores.memory import Memory, is_dense
 from retouch.stores.slot import Slot
-from retouch.stores.store import Listing
+from retouch.stores.store import Listing, Store
 
 MOST_PLANS = 32  # for each listing
 
@@ -27,13 +27,14 @@ class _Remembered(NamedTuple):
 def assign(target: View, program: Program, *, strict: bool = False) -> None:
     """Write a formula into a view: all of it, or nothing."""
     listing = target.store.listing()
-    key, numbers = _fingerprint(target, listing, program)
-    if known := listing.plans.get(key):
-        for constant, number in zip(known.constants, numbers, strict=True):
+    known = {target.store: listing}
+    key, numbers = _fingerprint(target, known, program)
+    if plan := listing.plans.get(key):
+        for constant, number in zip(plan.constants, numbers, strict=True):
             constant.number = number
-        known.prepared.run()
+        plan.prepared.run()
         return
-    binder = Binder(program)
+    binder = Binder(program, known=known)
     with widened(target, listing, program.is_arithmetic) as wider:
         if wider is not listing:
             key, listing, binder = None, wider, Binder(program)
@@ -101,7 +102,7 @@ def uncovered(
         return not per_tensor
 
     def covered(slot: Slot) -> bool:
-        raw = slot.raws["_orig"] if slot.form == "Pruned" and not slot.memory else slot
+        raw = slot.unmasked or slot
         memory = raw.memory
         return bool(
             memory and any(covers(big, slot, memory) for big in listing.sharing.get(raw.name, ()))
@@ -110,11 +111,12 @@ def uncovered(
     return [slot for slot in slots if not covered(slot)]
 
 
-def _fingerprint(target: View, listing: Listing, program: Program) -> tuple[Hashable, list[object]]:
+def _fingerprint(
+    target: View, known: dict[Store, Listing], program: Program
+) -> tuple[Hashable, list[object]]:
     """What a plan depends on, or None if it cannot be reused; and its constants."""
     if target.index or observer.get() or private.freezing_was_used():
         return None, []
-    serials = {id(target.store): listing.serial}
     parts: list[Hashable] = [target.name_set, program.steps]
     numbers: list[object] = []
     for leaf in program.leaves:
@@ -126,10 +128,7 @@ def _fingerprint(target: View, listing: Listing, program: Program) -> tuple[Hash
             and not leaf.view.index
             and not (leaf.written and leaf.written.writes)
         ):
-            store = leaf.view.store
-            if id(store) not in serials:
-                serials[id(store)] = store.serial()
-            parts.append((serials[id(store)], leaf.view.name_set))
+            parts.append((leaf.view.store.serial(known), leaf.view.name_set))
         else:
             return None, []
     mean = weights_of(program)

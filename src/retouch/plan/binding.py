@@ -19,7 +19,7 @@ from retouch.stores.mapping import loose_slot
 from retouch.stores.memory import Memory
 from retouch.stores.regions import Index, region
 from retouch.stores.slot import Slot
-from retouch.stores.store import Listing
+from retouch.stores.store import Listing, Store
 from retouch.stores.values import Shape, Value
 
 Operands = dict[Ref, Slot]
@@ -33,13 +33,14 @@ class ShapeMismatchError(RetouchValueError):
 class Binder:
     """One use of a formula: its operands as they are now."""
 
-    def __init__(self, program: Program, seed: int | None = None) -> None:
-        self.program = program
-        listings: dict[int, Listing] = {}
-        for ref in program.refs:
-            if id(ref.view.store) not in listings:
-                listings[id(ref.view.store)] = ref.view.store.listing()
-        self.listings = {ref: listings[id(ref.view.store)] for ref in program.refs}
+    def __init__(
+        self, program: Program, seed: int | None = None, known: dict[Store, Listing] | None = None
+    ) -> None:
+        """`seed` replaces the seeds that were not given. `known` holds listings just made."""
+        self.program, listings = program, dict(known or {})
+        for store in (ref.view.store for ref in program.refs):
+            listings[store] = listings.get(store) or store.listing()
+        self.listings = {ref: listings[ref.view.store] for ref in program.refs}
         self.constants: dict[Node, Value] = {
             node: Constant(node.value) for node in program.everything if isinstance(node, Const)
         }

@@ -8,6 +8,7 @@ from retouch.base.errors import Problems
 from retouch.engines import dispatch
 from retouch.engines.distance import differing
 from retouch.engines.expression import Expression, Rounded, rounded
+from retouch.stores.files.extent import Extent
 from retouch.stores.memory import Memory, Ranges, clusters, empty, layout_of, memories_in
 from retouch.stores.regions import Region
 from retouch.stores.slot import Slot
@@ -53,9 +54,13 @@ def disagree(a: Value, b: Value, like: Value) -> bool:
 
 def untangle(jobs: list[Job], problems: Problems) -> tuple[list[Job], bool]:
     """Jobs that write each element once and read no other's target; and whether values were read."""
+    memories = [job.target if type(job.target) is Memory else memory_of(job.target) for job in jobs]
+    sources = [job.value for job in jobs if type(job.value) is Memory]
+    if len(sources) == len(jobs) and not clusters(memories + sources):
+        return jobs, False  # plain copies between separate tensors, as in most loads
     read = False
     dropped: set[int] = set()
-    for group in clusters([memory_of(job.target) for job in jobs]):
+    for group in clusters(memories):
         firsts: dict[object, Job] = {}
         for i in group:
             job = jobs[i]
@@ -69,7 +74,7 @@ def untangle(jobs: list[Job], problems: Problems) -> tuple[list[Job], bool]:
             read = True
             _reconcile(list(firsts.values()), problems)
     jobs = [job for i, job in enumerate(jobs) if i not in dropped] if dropped else jobs
-    written = Ranges([memory_of(job.target) for job in jobs])
+    written = Ranges(memories)
     for job in jobs:
         if _reads_others(job.value, job.target, written):
             job.value, read = staged(job), True
@@ -82,7 +87,7 @@ def _reads_others(value: Value, target: Value, written: Ranges) -> bool:
         return value is not target and written.overlaps(value) and value.identity != target.identity
     if type(value) is Expression or type(value) is Rounded:
         return any([_reads_others(part, target, written) for part in value.inputs])  # noqa: C419
-    return any(map(written.overlaps, memories_in(value)))
+    return type(value) is not Extent and any(map(written.overlaps, memories_in(value)))
 
 
 def _reconcile(jobs: Sequence[Job], problems: Problems) -> None:

@@ -139,7 +139,7 @@ class Results:
         for ref, listing in self.binder.listings.items():
             if ref.view.names is None and listing is not self.listing:
                 for slot in listing.listed:
-                    names = [tied.name for tied in listing.ties.get(slot.name, [slot])]
+                    names = [tied.name for tied in listing.tied(slot)]
                     if not slot.buffer and isinstance(
                         self.binder.operands(names, [self.first]), Ref
                     ):

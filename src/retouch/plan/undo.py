@@ -11,7 +11,7 @@ from torch import Tensor
 from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.engines import dispatch
-from retouch.engines.distance import differing
+from retouch.engines.distance import comparison, differing
 from retouch.plan.view import View
 from retouch.plan.write import Prepared
 from retouch.stores.memory import Memory, empty, layout_of, new_bytes, view
@@ -40,7 +40,7 @@ class Saved:
 
     def __init__(self, *views: View, skip_absent: bool = False) -> None:
         self.store = store = views[0].store
-        listing = store.listing()
+        self._listing = listing = store.listing()
         self._bindings: list[Callable[[], None]] = []
         self._held: list[tuple[Plain, Memory]] = []
         self._slots: list[Slot] = []
@@ -57,6 +57,8 @@ class Saved:
         self._copies = self._allocate(self._live)
         dispatch.run(self._copies, self._live)
         self._was_frozen = self._frozen()
+        self._compare = comparison(list(zip(self._live, self._copies, strict=True)))
+        self._last: tuple[list[int], Prepared] | None = None  # a sweep restores the same again
 
     def _note(self, slot: Slot, part: View) -> None:
         for leaf in (slot,) if slot.memory else slot.leaves():
@@ -123,15 +125,15 @@ class Saved:
             put_back()
         moved = [slot for slot, memory in self._held if _repoint(slot.held, memory)]
         # Version counters miss `.data` and fused optimizers, so only the bytes can tell.
-        flags = differing(list(zip(self._live, self._copies, strict=True)))
-        changed = [i for i, flag in enumerate(flags) if flag or everything]
+        changed = [i for i, flag in enumerate(self._compare()) if flag or everything]
         if not (changed or moved):
             return
-        listing = self.store.listing()
-        tasks = dispatch.prepare(
-            [self._live[i] for i in changed], [self._copies[i] for i in changed]
-        )
-        Prepared(listing, [*(self._slots[i] for i in changed), *moved], tasks).run()
+        if moved or self._last is None or self._last[0] != changed:
+            listing = self.store.listing() if self._listing.computed else self._listing
+            pairs = [self._live[i] for i in changed], [self._copies[i] for i in changed]
+            slots = [*(self._slots[i] for i in changed), *moved]
+            self._last = changed, Prepared(listing, slots, dispatch.prepare(*pairs))
+        self._last[1].run()
         if self._frozen() - self._was_frozen and changed:
             torch.compiler.reset()  # the edited values were baked into code during the trial
 
@@ -139,6 +141,7 @@ class Saved:
         """Give the memory up; nothing can be restored after this."""
         block, self._block = self._block, None
         self._copies, self._live, self._held, self._bindings = [], [], [], []
+        self._compare, self._last = list, None
         if block is not None:
             spare = _spare_blocks(self.store.anchor)
             spare[:] = [max([block, *spare], key=len)]

@@ -1,7 +1,8 @@
 """The gradients of another store's raw parameters."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable
+from contextlib import suppress
+from itertools import compress
 
 from torch import Tensor
 
@@ -24,32 +25,36 @@ class GradientStore(Store):
         """The parent's, marked."""
         return "grad", self.parent.origin
 
-    def _gradients(self, listing: Listing) -> list[tuple[Slot, Tensor]]:
+    def _parameters(self, listing: Listing) -> list[Plain]:
         slots = listing.listed if self.names is None else map(listing.get, self.names)
-        raws = [raw for slot in slots for raw in slot.leaves()] if listing.computed else slots
-        held = ((raw, raw.held) for raw in raws if isinstance(raw, Plain))
-        return [(raw, t.grad) for raw, t in held if t.is_leaf and t.grad is not None]
+        raws = (raw for slot in slots for raw in slot.leaves())
+        return [
+            raw for raw in raws if isinstance(raw, Plain) and not raw.buffer and raw.held.is_leaf
+        ]
 
     def listing(self) -> Listing:
         """The gradients that exist now."""
-        return Listing(self._slots(self._gradients(self.parent.listing())))
+        pairs = ((raw, raw.held.grad) for raw in self._parameters(self.parent.listing()))
+        return Listing(
+            _Gradient.of(raw, gradient) for raw, gradient in pairs if gradient is not None
+        )
 
-    def _slots(self, gradients: Sequence[tuple[Slot, Tensor]]) -> list[Slot]:
-        return [_Gradient.of(raw, gradient) for raw, gradient in gradients]
-
-    def serial(self) -> int:
+    def serial(self, known: dict[Store, Listing]) -> int:
         """Stays the same while the gradients lie at the same addresses, step after step."""
-        parent = self.parent.listing()
-        found = self._gradients(parent)
-        owners, tensors = [raw for raw, _ in found], [gradient for _, gradient in found]
-        known: Any = parent.plans.get(("grad", self.names))
-        if known and known[0] == owners and not any(t.is_sparse for t in tensors):
-            if known[1](tensors):
-                return int(known[2])
-        listing = Listing(self._slots(found))
+        parent = known.get(self.parent) or self.parent.listing()
+        if last := parent.plans.get(("grad", self.names)):
+            tensors, present, still_there, serial = last
+            gradients = [tensor.grad for tensor in tensors]
+            if [gradient is not None for gradient in gradients] == present:
+                with suppress(RuntimeError):  # a sparse gradient has no address
+                    if still_there(list(compress(gradients, present))):
+                        return int(serial)
+        listing = known[self] = self.listing()
         memories = [slot.memory for slot in listing.listed if slot.memory]
-        if len(memories) == len(found):
-            parent.plans["grad", self.names] = owners, unmoved(memories), listing.serial
+        if len(memories) == len(listing.listed):
+            tensors = [raw.held for raw in self._parameters(parent)]
+            present = [tensor.grad is not None for tensor in tensors]
+            parent.plans["grad", self.names] = tensors, present, unmoved(memories), listing.serial
         return listing.serial
 
 

@@ -33,7 +33,7 @@ def as_tensor(array: "np.ndarray[Any, Any]") -> tuple[Tensor, bool]:
 def loose_slot(name: str, value: "Tensor | np.ndarray[Any, Any]") -> Slot:
     """The slot for a tensor or array that no module holds."""
     tensor, shared = (value, True) if isinstance(value, Tensor) else as_tensor(value)
-    buffer = not isinstance(tensor, nn.Parameter) and counts_as_buffer(name, tensor.dtype)
+    buffer = counts_as_buffer(name, tensor.dtype) and not isinstance(tensor, nn.Parameter)
     slot = slot_for(name, tensor, buffer)
     if shared:
         return slot

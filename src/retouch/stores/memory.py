@@ -23,9 +23,11 @@ class Memory(Value):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.shape = tensor.shape
-        self.dtype = tensor.dtype
+        self.dtype = dtype = tensor.dtype
         # Whether the elements are exactly the bytes from `address` to `end`, on the CPU.
-        self.direct = tensor.is_cpu and not (tensor.is_neg() or tensor.is_conj())
+        self.direct = tensor.is_cpu and not (
+            tensor.is_neg() or (dtype.is_complex and tensor.is_conj())
+        )
         self.address = tensor.data_ptr() if self.direct else _address(tensor)
         self.strides: Shape | None = None  # None when contiguous
         if tensor.is_contiguous():
@@ -186,6 +188,6 @@ def memories_in(value: Value) -> Sequence[Memory]:
 def unmoved(memories: Sequence[Memory]) -> Callable[[Sequence[Tensor]], bool]:
     """A quick test that tensors have these addresses and layouts. It holds no tensor."""
     tensors = [m.tensor for m in memories]
-    pointers = list(map(Tensor.data_ptr, tensors))
+    pointers = [m.address if m.direct else m.tensor.data_ptr() for m in memories]
     same_layouts = private.layout_check(tensors)
     return lambda now: list(map(Tensor.data_ptr, now)) == pointers and same_layouts(*now)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 
 from retouch.base import private
+from retouch.base.collector import collector_paused
 from retouch.base.errors import RetouchValueError
 from retouch.stores import structure
 from retouch.stores.files import companions
@@ -101,6 +102,7 @@ def _in_place(slot: Plain) -> bool:
 class _Scan:
     """One walk over a module, with what is needed to notice that it is out of date."""
 
+    @collector_paused()
     def __init__(self, root: nn.Module) -> None:
         self.sites: list[Site] = []
         self.stable = True  # whether `still_true` can tell

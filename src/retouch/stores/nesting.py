@@ -14,6 +14,7 @@ from retouch.stores.mapping import MAX_DEPTH
 
 MAX_ENTRIES = 2_000_000  # a pickle can name one container many times over
 
+_ARRAYS = Tensor, np.ndarray
 State = dict[str, Any]  # tensors, arrays and extra state, by dotted name
 
 
@@ -44,7 +45,7 @@ class _Walk:
         for key, child in children:
             name = str(key)
             array = as_array(child) if isinstance(child, StandIn) else child
-            if isinstance(array, Tensor | np.ndarray):
+            if isinstance(array, _ARRAYS):
                 state[name] = array
                 # A stray loss, learning-rate list or generator state is not a model.
                 weighty = weighty or ("." in name or (array.ndim > 0 and _is_float(array)))

@@ -62,7 +62,7 @@ class SnapshotStore(Store):
         wider = []
         for slot in listing.distinct(narrow):
             copy = Memory(empty(layout_of(slot.value, torch.float32)).copy_(slot.value.load()))
-            wider += [Copied(tied, copy) for tied in listing.ties.get(slot.name, [slot])]
+            wider += [Copied(tied, copy) for tied in listing.tied(slot)]
         if not wider:
             return None
         undo = self.bindings(None)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
+from functools import cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from retouch.base.errors import RetouchValueError
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
     from retouch.stores.memory import Memory
@@ -19,8 +21,12 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 def counts_as_buffer(name: str, dtype: object) -> bool:
     """The rule for tensors that come without a module."""
-    text = str(dtype)
-    return name.endswith(_STATISTICS) or not ("float" in text or "complex" in text)
+    return name.endswith(_STATISTICS) or _is_integral(dtype)
+
+
+@cache
+def _is_integral(dtype: object) -> bool:
+    return "float" not in str(dtype) and "complex" not in str(dtype)
 
 
 class Site:
@@ -64,7 +70,7 @@ class Slot:
         return type(self.site.module) if self.site else None
 
     @property
-    def device(self) -> object:
+    def device(self) -> torch.device:
         """Where the tensor lives."""
         return self.value.device
 
@@ -100,6 +106,15 @@ class Slot:
     def counted(self) -> list[Tensor]:
         """The tensors whose version counters autograd reads for this slot."""
         return [self.memory.tensor] if self.memory else []
+
+    @property
+    def unmasked(self) -> Slot | None:
+        """For a pruned weight, the raw tensor that the mask multiplies."""
+        return None
+
+    def is_built_like(self, other: Slot) -> bool:
+        """Whether equal raw tensors would give both slots the same value."""
+        return bool(self.raws) and (self.form, list(self.raws)) == (other.form, list(other.raws))
 
     def saved_as(self) -> Iterator[Slot]:
         """The slots that a state dict holds for this one."""

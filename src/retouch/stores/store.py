@@ -69,6 +69,10 @@ class Listing:
                 groups.setdefault(slot.identity, []).append(slot)
         return {slot.name: group for group in groups.values() if len(group) > 1 for slot in group}
 
+    def tied(self, slot: Slot) -> Sequence[Slot]:
+        """A slot with all that are tied to it."""
+        return self.ties.get(slot.name, (slot,))
+
     def first_name(self, slot: Slot) -> str:
         """The name that a tied tensor goes by."""
         return self.ties.get(slot.name, (slot,))[0].name
@@ -110,9 +114,11 @@ class Store:
         """The slots as they are now."""
         return self._listing
 
-    def serial(self) -> int:
-        """A number that changes whenever the listing does."""
-        return self.listing().serial
+    def serial(self, known: dict[Store, Listing]) -> int:
+        """A number that changes whenever the listing does. `known` holds listings just made."""
+        if self not in known:
+            known[self] = self.listing()
+        return known[self].serial
 
     def find(self, name: str) -> Slot | None:
         """One slot as it is now."""

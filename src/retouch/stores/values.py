@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,7 @@ def box_shape(box: Box) -> Shape:
 
 def index_strides(shape: Shape) -> Shape:
     """The strides of a contiguous tensor."""
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[: len(shape)][::-1]
 
 
 def box_start(box: Box, shape: Shape) -> int:

@@ -85,7 +85,7 @@ def keep_replaced(view: View, slot: Slot) -> Callable[[], None]:
 
     Call the result once the assignment has landed.
     """
-    names = [tied.name for tied in view.store.listing().ties.get(slot.name, [slot])]
+    names = [tied.name for tied in view.store.listing().tied(slot)]
     held = [h for name in names for h in _live.get((view.origin, name), ()) if not h.replaced]
     copies = [(handle, handle.tensor.clone()) for handle in held]
 

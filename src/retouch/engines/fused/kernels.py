@@ -10,7 +10,7 @@ from retouch.engines.fused.signatures import Assign, Differs, Signature, Sums
 from retouch.engines.noise import GROUP
 from retouch.formula.ops import OPERATIONS
 
-AHEAD = 2048  # bytes between a read and the line that is prefetched for it
+AHEAD = 4096  # bytes between a read and the line that is prefetched for it
 
 
 def source_of(signature: Signature) -> str:

@@ -1,5 +1,6 @@
 """What a kernel is specialised on. Numbers, shapes and seeds are not part of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -55,10 +56,10 @@ def kind_of(operand: Value) -> Kind:
     return operand.kind if isinstance(operand, Stream) else operand.dtype
 
 
-def program_of(value: Value) -> tuple[Typed | None, tuple[Value, ...]]:
+def program_of(value: Value) -> tuple[Typed | None, Sequence[Value]]:
     """A value's steps, if it has any, and its operands."""
     if isinstance(value, Expression):
-        return value.program, tuple(value.operands)
+        return value.program, value.operands
     return None, (value,)
 
 

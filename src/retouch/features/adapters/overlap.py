@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from retouch.base.errors import RetouchValueError
 from retouch.features.adapters.base import Adapter, AdaptError, Spot
 from retouch.features.adapters.blocks import Blocks, blocks_of
+from retouch.stores.memory import empty
 from retouch.stores.values import Lazy, Shape, Value
 
 Fill = Literal["auto", "keep", "zero", "mean"]
@@ -129,7 +130,7 @@ class Placement:
 
     def place(self, values: Tensor, kept: Tensor, fill: str = "keep") -> Tensor:
         """A copy of `kept` with `values` in the shared region."""
-        out = kept.clone(memory_format=torch.contiguous_format).view(self.new)
+        out = empty((self.shape, kept.dtype, kept.device, None)).copy_(kept).view(self.new)
         shared = [slice(min(pair)) for pair in zip(self.old, self.new, strict=True)]
         out[tuple(shared)] = values.reshape(self.old)[tuple(shared)]
         for n, (old, new) in enumerate(zip(self.old, self.new, strict=True)):

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from retouch.base.collector import collector_paused
 from retouch.base.errors import RetouchTypeError
 from retouch.base.names import printable
 from retouch.base.tables import Table, Tabular
+from retouch.features.loading.diagnosis import Spell
 from retouch.features.loading.execution import Execution
-from retouch.features.loading.planner import Planner, Spell
 from retouch.features.loading.report import Report
 from retouch.features.loading.rules import Rules, read_rules
 from retouch.plan.view import View
@@ -20,6 +21,7 @@ from retouch.views.weights import view_of
 class Plan(Tabular):
     """A load that has not happened. Print it, or read `ok`, `problems` and `report`."""
 
+    @collector_paused()
     def __init__(self, source: Any, view: View, rules: Rules, spell: Spell = Rules.python) -> None:
         self._source, self._view, self._spell, self.rules = source, view, spell, rules
         execution = self._execution()
@@ -28,15 +30,16 @@ class Plan(Tabular):
         self.ok = not execution.problems
         self.problems = execution.problems.names()  # the names that have each problem
         self.message = str(execution.problems)
-        self.report = execution.planner.report()
+        self.report = execution.report()
 
     def _execution(self) -> Execution:
         """Planned afresh for each use, since the model or the source may have changed."""
-        return Execution(Planner(self._view, self._source, self.rules, self._spell))
+        return Execution(self._view, self._source, self.rules, self._spell)
 
+    @collector_paused()
     def apply(self) -> Report:
         """Carry the load out, or raise and change nothing."""
-        return run(self._execution())
+        return self._execution().commit()
 
     def state_dict(self) -> dict[str, Any]:
         """New tensors with the values that the model would have, under its state-dict keys."""
@@ -56,12 +59,6 @@ class Plan(Tabular):
         table = self.report.table()
         table.footer += f"\n{self.message}" * (not self.ok)
         return table
-
-
-def run(execution: Execution) -> Report:
-    """Commit a load and report on it."""
-    execution.commit()
-    return execution.planner.report()
 
 
 def _target(model: Any, draft: bool = False) -> View:
@@ -111,7 +108,8 @@ def load(
         from retouch.features.loading.porting import port
 
         return port(*_modules(model, source), example, given)
-    return run(Execution(Planner(_target(model), source, given, Rules.python)))
+    with collector_paused():
+        return Execution(_target(model), source, given).commit()
 
 
 def fit(

@@ -1,4 +1,4 @@
-"""Modules that load themselves their own way get their tensors through `load_state_dict`."""
+"""Modules that take part in their own loading: by hooks, or with extra state."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from retouch.base import private
+from retouch.features.loading.matching import Matching
+from retouch.features.loading.sources import Item, Source
 from retouch.stores.slot import Site, Slot
-from retouch.stores.structure import is_torchs_own
+from retouch.stores.structure import has_extra_state, is_torchs_own
 
 
 @cache
@@ -18,7 +20,7 @@ def _is_foreign(method: Any) -> bool:
     return not getattr(method, "__module__", "").startswith("torch.nn.")
 
 
-def hooked_sites(sites: Sequence[Site]) -> list[Site]:
+def _hooked_sites(sites: Sequence[Site]) -> list[Site]:
     """The outermost modules with load hooks, or a loading method, that `torch.nn` did not write."""
     found: list[Site] = []
     for site in sites:
@@ -28,12 +30,12 @@ def hooked_sites(sites: Sequence[Site]) -> list[Site]:
             map(is_torchs_own, (*before.values(), *after.values()))
         )
         if own_hooks or _is_foreign(private.load_method_of(type(module))):
-            if not (found and path_within(found[-1], site) is not None):
+            if not (found and _path_within(found[-1], site) is not None):
                 found.append(site)
     return found
 
 
-def path_within(outer: Site, site: Site | None) -> str | None:
+def _path_within(outer: Site, site: Site | None) -> str | None:
     """The state-dict prefix of `site` inside `outer`, or None if it lies elsewhere."""
     path = ""
     while site is not None and site is not outer:
@@ -42,7 +44,7 @@ def path_within(outer: Site, site: Site | None) -> str | None:
 
 
 class Delegation:
-    """What one such module will be given, and what it made of it."""
+    """What a module with its own hooks will be given, through `load_state_dict`."""
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -70,6 +72,61 @@ class Delegation:
             for name, version in versions.items()
             if f"{name}.".startswith(prefix) or not prefix
         }
+
+
+class Hooks:
+    """All such modules of a model."""
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self._sites = sites
+        self._by_site = {site: Delegation(site) for site in _hooked_sites(sites)}
+        self.delegations = list(self._by_site.values())
+        # Each other module that takes extra state, with the source's name for that.
+        self.extra_states: list[tuple[Site, str | None]] = []
+
+    def around(self, site: Site | None) -> Delegation | None:
+        """The module with its own hooks that `site` lies in."""
+        while site is not None and self._by_site and site not in self._by_site:
+            site = site.parent
+        return self._by_site.get(site) if site else None
+
+    def claim(
+        self,
+        matching: Matching,
+        source: Source,
+        values: dict[str, Item],
+        misshapen: dict[str, Item],
+    ) -> None:
+        """Give the modules what is theirs, and all else under their prefix, to judge themselves."""
+        extras = {matching.like_the_tensors(name): name for name in source.extras}
+        for site in self._sites:
+            if has_extra_state(site.module) and not self.around(site):
+                found = extras.get(site.key + private.EXTRA_STATE)
+                inside = [] if found else [n for n in matching.model.all if n.startswith(site.name)]
+                if not (inside and matching.kept.issuperset(inside)):
+                    self.extra_states.append((site, found))
+        if not self.delegations:
+            return
+        for slot in matching.model.all.values():
+            if (delegation := self.around(slot.site)) and not slot.raws:
+                key = f"{_path_within(delegation.site, slot.site)}{slot.attribute}"
+                delegation.slots[key] = slot
+                if item := misshapen.pop(slot.name, None):
+                    delegation.state[key] = _as_saved(item)
+                if item := item or values.get(slot.name):
+                    delegation.origins[key] = item.origins
+        by_prefix = {delegation.site.name: delegation for delegation in self.delegations}
+        for name in [*matching.pending, *extras]:
+            prefixes = ["", *(name[: n + 1] for n, c in enumerate(name) if c == ".")]
+            if delegation := next((by_prefix[p] for p in prefixes if p in by_prefix), None):
+                key, item = name[len(delegation.site.name) :], matching.pending.pop(name, None)
+                delegation.state[key] = _as_saved(item) if item else source.extras.pop(extras[name])
+                delegation.origins[key] = item.origins if item else (extras[name],)
+
+
+def _as_saved(item: Item) -> Tensor:
+    """The tensor for `load_state_dict`; a quantized one stays quantized."""
+    return item.slot.peek().detach() if item.slot and not item.slot.raws else item.value.load()
 
 
 def _copied(module: nn.Module) -> nn.Module:

@@ -6,24 +6,40 @@ from functools import cached_property
 
 from retouch.base import private
 from retouch.base.names import quote
-from retouch.features.loading.sources import Item, suffixes
+from retouch.features.loading.sources import Item
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
 from retouch.stores.wrappers import UNUSED
 
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
-_RAW_ENDINGS = ("_g", "_v", "_orig", "_mask", "_u")
+_ENDINGS = ("_g", "_v", "_orig", "_mask", "_u", *_OLD_NORM_NAMES)
 
 
 class Matching:
     """Items move from `pending`, by their current name, to `matched`, by the model's name."""
 
-    def __init__(self, model: Listing, items: dict[str, Item], kept: set[str]) -> None:
-        self.model, self.kept, self.pending = model, kept, items
+    def __init__(self, model: Listing, kept: set[str]) -> None:
+        self.model, self.kept = model, kept
+        self.pending: dict[str, Item] = {}
+        self.displaced: list[Item] = []  # renamed to what another pending item is called
         self.matched: dict[str, Item] = {}
         self.ignored: dict[str, str] = {}  # source names that need no place, with the reason
         self.rival_prefixes: list[tuple[str, str]] = []
         self.prefix = "", ""  # what was removed from, and added to, the source's names
+
+    def start(self, renamed: dict[str, Item], others: dict[str, Item]) -> None:
+        """Match exact names. What the user renamed comes first."""
+        self.pending = renamed
+        self.take_exact()
+        astray, self.pending = self.pending, others
+        self.take_exact()
+        self.displaced = [item for name, item in astray.items() if name in self.pending]
+        self.pending = astray | self.pending
+
+    def like_the_tensors(self, name: str) -> str:
+        """The name of an entry that is no tensor, with the prefix fixes that the tensors got."""
+        name, (old, new) = self.unwrap(name), self.prefix
+        return new + name[len(old) :] if name.startswith(old) else name
 
     def is_open(self, slot: Slot | None) -> bool:
         """Whether a slot exists and nothing has been matched to it."""
@@ -71,16 +87,19 @@ class Matching:
 
     def unwrap(self, name: str) -> str:
         """A name without the segments that wrappers add, unless the model has such a child."""
-        if "mod" not in name:
+        if "module." not in name and "_orig_mod." not in name:
             return name
         *path, last = name.split(".")
         return ".".join([part for part in path if part not in self._wrappers] + [last])
 
     def fix_wrappers(self) -> None:
         """DDP, `torch.compile`, activation checkpointing and PEFT, stacked in any order."""
-        self.respell(self.unwrap, "wrapper prefix removed", only_if_found=False)
-        self.respell(_without_peft, "PEFT segment removed", only_if_found=False)
-        self.respell(self._with_adapter_name, "PEFT adapter name added")
+        names = "\n".join(self.pending)  # one search spares three passes over a huge model
+        if any(mark in names for mark in ("module.", "_orig_mod.", "base_model.", "base_layer.")):
+            self.respell(self.unwrap, "wrapper prefix removed", only_if_found=False)
+            self.respell(_without_peft, "PEFT segment removed", only_if_found=False)
+        if "lora_" in names:
+            self.respell(self._with_adapter_name, "PEFT adapter name added")
 
     def _with_adapter_name(self, name: str) -> str:
         """PEFT saves `lora_A.weight` for a model's `lora_A.<adapter>.weight`."""
@@ -115,14 +134,12 @@ class Matching:
 
         `spare` are source names that may go unused; they count only if nothing else fits.
         """
-        targets = {
-            _stem(s.name) for s in self.model.listed if self.is_open(s) and s.name not in self.kept
-        }
-        everything = {_stem(name) for name in self.pending}
-        needed = {
-            _stem(name) for name, item in self.pending.items() if item.origins[0] not in spare
-        }
-        for names in (needed, everything) if needed != everything else (needed,):
+        open_slots = filter(self.is_open, self.model.listed) if self.matched else self.model.listed
+        targets = {_stem(slot.name) for slot in open_slots if slot.name not in self.kept}
+        needed = everything = set(map(_stem, self.pending))
+        if spare:
+            needed = {_stem(n) for n, item in self.pending.items() if item.origins[0] not in spare}
+        for names in (needed, everything) if spare else (needed,):
             hits = _prefix_hits(names, targets, False) + _prefix_hits(targets, names, True)
             best = max(hits.values(), default=0)
             # A prefix for a few stragglers, as "aux." before "fc", would be a guess.
@@ -145,11 +162,19 @@ def _prefix_hits(
     longer: Iterable[str], shorter: set[str], adding: bool
 ) -> Counter[tuple[str, str]]:
     """For each prefix, as (removed, added), how many names it explains."""
-    prefixes = (n[: -len(tail)] for n in longer for tail in suffixes(n)[1:] if tail in shorter)
-    return Counter({("", p) if adding else (p, ""): n for p, n in Counter(prefixes).items()})
+    hits: Counter[str] = Counter()
+    depths = {name.count(".") for name in shorter}
+    for name in longer:
+        dots = name.count(".")
+        for depth in depths:
+            if depth < dots and (tail := name.split(".", dots - depth)[-1]) in shorter:
+                hits[name[: -len(tail)]] += 1
+    return Counter({("", p) if adding else (p, ""): n for p, n in hits.items()})
 
 
 def _modern_norm_name(name: str) -> str:
+    if not name.endswith(("gamma", "beta")):
+        return name
     stem, dot, last = name.rpartition(".")
     return stem + dot + _OLD_NORM_NAMES.get(last, last)
 
@@ -159,7 +184,9 @@ def _stem(name: str) -> str:
     if "parametrizations." in name:
         before, _, after = name.partition("parametrizations.")
         return before + after.partition(".")[0]
-    return name.rpartition("_")[0] if name.endswith(_RAW_ENDINGS) else _modern_norm_name(name)
+    if not name.endswith(_ENDINGS):
+        return name
+    return _modern_norm_name(name) if name.endswith(("gamma", "beta")) else name.rpartition("_")[0]
 
 
 def _without_peft(name: str) -> str:

@@ -11,7 +11,6 @@ from retouch.features.adapters.base import Adapter, Transpose
 from retouch.features.compare import compare, gap
 from retouch.features.loading.execution import Execution
 from retouch.features.loading.pairing import Pairing
-from retouch.features.loading.planner import Planner
 from retouch.features.loading.renaming import generalise
 from retouch.features.loading.report import Report
 from retouch.features.loading.rules import Names, Rules
@@ -30,11 +29,9 @@ def port(model: nn.Module, reference: nn.Module, example: Any, given: Rules) -> 
     """Load by the discovered rules, and undo it unless the outputs agree."""
     found, view = discover(model, reference, example, given), View(module_store(model))
     with Trial(view) as weights:
-        execution = Execution(Planner(view, reference, found + given, Rules.python))
-        execution.commit()
+        report = Execution(view, reference, found + given).commit()
         _check(reference, model, example)
         weights.keep()
-    report = execution.planner.report()
     report.arguments = found.python()
     return report
 

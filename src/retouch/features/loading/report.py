@@ -1,12 +1,17 @@
 """What a load did, or would do, to each tensor."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from retouch.base.errors import Problems
 from retouch.base.names import brief, compress, count, quote
 from retouch.base.tables import Table, Tabular, percent
+from retouch.features.loading.planner import Planner
+from retouch.features.loading.sources import Item
+from retouch.stores.slot import Slot
 
 Status = Literal["loaded", "adapted", "kept", "unresolved"]
 STATUSES: tuple[Status, ...] = ("loaded", "adapted", "kept", "unresolved")
@@ -87,3 +92,48 @@ class Report(Tabular):
         if self.arguments:
             footer += f"\nTo load the same way without a reference:\n{self.arguments}"
         return Table(("status", "tensors", "how"), lines, footer)
+
+
+def report_of(planner: Planner, problems: Problems) -> Report:
+    """The report of a planned load. It holds names and sizes, and no tensor."""
+    model, values = planner.model, planner.values
+    facts = [
+        (slot.name, item.value.shape, item.origins, item.fixes)
+        if (item := values.get(slot.name) or _indirect(planner, slot))
+        else (slot.name, slot.value.shape, None, ())
+        for slot in model.listed
+        if slot.persistent
+    ]
+    seconds = {name for name, group in model.ties.items() if group[0].name != name}
+    special: dict[str, Status] = {
+        tied.name: "adapted"
+        for name in planner.shaper.adapted
+        for tied in model.tied(model.all[name])
+    }
+    special.update((name, "unresolved") for names in problems.names().values() for name in names)
+
+    def rows() -> list[Row]:
+        return [
+            Row(
+                name,
+                special.get(name, "kept" if origins is None else "loaded"),
+                0 if name in seconds else math.prod(shape),
+                origins or (),
+                fixes,
+            )
+            for name, shape, origins, fixes in facts
+        ]
+
+    return Report(rows, planner.matching.ignored, planner.source.key)
+
+
+def _indirect(planner: Planner, slot: Slot) -> Item | None:
+    """The item of a tensor that is loaded under another name, in raw form, or by its module."""
+    values = planner.values
+    if twin := next((tied.name for tied in planner.model.tied(slot) if tied.name in values), None):
+        return Item(values[twin].value, values[twin].origins, (f"tied to {twin}",))
+    if raws := [values[raw.name] for raw in slot.leaves() if raw.name in values]:
+        return Item(slot.value, tuple(name for raw in raws for name in raw.origins), raws[0].fixes)
+    if planner.hooks.around(slot.site) and slot.name not in planner.kept:
+        return Item(slot.value, (), ("by the module's own hooks",))
+    return None

@@ -12,9 +12,11 @@ from retouch.base import private
 from retouch.base.errors import RetouchTypeError
 from retouch.stores.files.checkpoint import open_checkpoint, several, state_at
 from retouch.stores.mapping import loose_slot
+from retouch.stores.memory import Memory
 from retouch.stores.nesting import state_dicts
 from retouch.stores.regions import region
 from retouch.stores.slot import Slot
+from retouch.stores.slots.plain import is_ordinary
 from retouch.stores.store import Listing
 from retouch.stores.values import Value
 from retouch.views.weights import Weights, view_of
@@ -73,7 +75,11 @@ def read_source(source: Any, key: str | None, model: Listing, as_saved: bool) ->
     for name, entry in state_at(states, key, where).items():
         if isinstance(entry, Value):
             found.items[name] = Item(entry, (name,))
-        elif isinstance(entry, Tensor | np.ndarray) and not name.endswith(private.EXTRA_STATE):
+        elif name.endswith(private.EXTRA_STATE):
+            found.extras[name] = entry
+        elif is_ordinary(entry):
+            found.items[name] = Item(Memory(entry), (name,))
+        elif isinstance(entry, Tensor | np.ndarray):
             slot = loose_slot(name, entry)
             found.items[name] = Item(slot.source(), (name,), (), slot)
         else:

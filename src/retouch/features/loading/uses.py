@@ -88,7 +88,7 @@ class Tracker:
         for n, (role, slot, tensor) in enumerate(found):
             role, turned = _role(role, slot, tensor)
             earlier = self._roles.setdefault(slot.name, [])
-            names = self.listing.ties.get(slot.name, [slot])
+            names = self.listing.tied(slot)
             # A tied tensor goes by its next name for each new role, as embedding and then as head.
             if role not in earlier and len(earlier) < len(names):
                 earlier.append(role)

@@ -202,7 +202,7 @@ def _zero_new_inputs(new: Tensor, placement: Placement, outputs: int) -> None:
 def _padding(slot: Slot, change: Change, listing: Listing) -> list[tuple[Any, str, Any]]:
     """An embedding's padding row keeps its role wherever it moves."""
     settings = []
-    for tied in listing.ties.get(slot.name, [slot]):
+    for tied in listing.tied(slot):
         module = tied.site.module if tied.site else None
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
             rows = change.picks[0].tolist() if 0 in change.picks else range(change.shape[0])

@@ -16,6 +16,7 @@ from retouch.plan.write import Prepared
 from retouch.stores.memory import Memory
 from retouch.stores.slot import Site, Slot
 from retouch.stores.slots.plain import Plain
+from retouch.stores.slots.refused import is_lazy
 from retouch.stores.store import Store
 from retouch.stores.values import Shape
 from retouch.stores.wrappers import class_names
@@ -166,7 +167,7 @@ class Reshaping:
 
     def _refusal(self, slot: Slot, new: Tensor) -> str | None:
         if not isinstance(slot, Plain):
-            lazy = hasattr(slot, "held") and nn.parameter.is_lazy(slot.held)
+            lazy = is_lazy(slot)
             return (
                 None
                 if lazy

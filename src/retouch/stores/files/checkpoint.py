@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from retouch.base.collector import collector_paused
 from retouch.base.errors import RetouchError, RetouchKeyError, RetouchOSError, RetouchValueError
 from retouch.base.names import brief, quote
 from retouch.stores.files import safetensors
@@ -136,6 +137,7 @@ class FileStore(Store):
         return self._extra
 
 
+@collector_paused()
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     """Read the names, shapes and dtypes in a file, a folder or an `hf://` address."""
     try:

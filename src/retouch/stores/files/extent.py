@@ -12,7 +12,7 @@ import os
 import threading
 import weakref
 from collections.abc import Hashable
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -85,20 +85,27 @@ class OpenFile:
         self.write(buffer, offset)
 
 
+@cache
+def _dtype_named(name: str) -> torch.dtype:
+    import torch
+
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
 class Extent(Flat):
     """A contiguous little-endian tensor in a file."""
+
+    __slots__ = ("_dtype_name", "file", "itemsize", "offset", "shape")
 
     def __init__(self, file: OpenFile, offset: int, shape: Shape, dtype: str, size: int) -> None:
         self.file, self.offset, self.shape = file, offset, shape
         self._dtype_name, self.itemsize = dtype, size
 
-    @cached_property
+    @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         """The torch dtype."""
-        import torch
-
-        dtype: torch.dtype = getattr(torch, self._dtype_name)
-        return dtype
+        return _dtype_named(self._dtype_name)
 
     @property
     def dtype_name(self) -> str:

@@ -79,7 +79,8 @@ def _extent(file: OpenFile, base: int, name: str, entry: Any) -> Extent:
         raise ValueError(f"{quote(name)} has dtype {entry['dtype']!r:.20}, which torch lacks")
     dtype, size = DTYPES[entry["dtype"]]
     shape, (start, stop) = tuple(entry["shape"]), entry["data_offsets"]
-    if len(shape) > MAX_AXES or not all(type(n) is int and n >= 0 for n in (*shape, start, stop)):
+    numbers = start, stop, *shape
+    if len(shape) > MAX_AXES or set(map(type, numbers)) != {int} or min(numbers) < 0:
         raise ValueError(f"{quote(name)} has a bad shape or offset")
     if entry["dtype"] == "F4" and shape:
         shape = (*shape[:-1], shape[-1] // 2)

@@ -58,6 +58,11 @@ class Pruned(Hooked):
 
     suffixes = ("_orig", "_mask")
 
+    @property
+    def unmasked(self) -> Slot:
+        """The `_orig` tensor."""
+        return self.raws["_orig"]
+
     def run(self, module: Any) -> Tensor:
         """Multiply by the mask."""
         result: Tensor = self.hook.apply_mask(module)

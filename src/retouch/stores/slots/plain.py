@@ -8,7 +8,7 @@ from retouch.stores.memory import Memory, overlaps_itself, span
 from retouch.stores.slot import Site, Slot
 from retouch.stores.slots.refused import Absent, Refused, opaque
 
-ORDINARY = (Tensor, nn.Parameter)
+_STRIDED = torch.strided
 
 FROZEN = (
     "Inductor's freezing baked its values into compiled code; edit the model before compiling it"
@@ -54,24 +54,33 @@ def slot_for(
     name: str, tensor: Tensor, buffer: bool, site: Site | None = None, attribute: str = ""
 ) -> Slot:
     """The slot that suits a tensor."""
-    usual = type(tensor) in ORDINARY and tensor.layout is torch.strided
-    if usual and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested):
-        slot: Slot = _ordinary(name, tensor, buffer)
-    else:
+    slot: Slot
+    if not is_ordinary(tensor):
         slot = _unusual(name, tensor, buffer)
+    elif (slot := Plain(name, tensor, buffer)).memory.strides and overlaps_itself(tensor):
+        slot = _overlapping(slot)
     if site is not None:
         slot.site, slot.attribute = site, attribute
     return slot
 
 
-def _ordinary(name: str, tensor: Tensor, buffer: bool) -> Plain | Refused:
-    slot = Plain(name, tensor, buffer)
-    if slot.memory.strides is None or not overlaps_itself(tensor):
-        return slot
+def is_ordinary(item: object) -> bool:
+    """Whether an object is a strided tensor with memory of its own."""
+    return (
+        (type(item) is nn.Parameter or type(item) is Tensor)
+        and item.layout is _STRIDED
+        and not (item.is_meta or item.is_quantized or item.is_nested)
+    )
+
+
+def _overlapping(slot: Plain) -> Refused:
     reason = "its elements share memory (expand or unfold); replace it with its .clone() first"
+    tensor = slot.memory.tensor
     base = tensor.detach().as_strided((span(tensor),), (1,))
     form = f"overlapping {tuple(tensor.shape)} {tensor.stride()}"
-    return _wrapper(Refused(name, slot.memory, buffer, reason, tensor), form, {"base": base})
+    return _wrapper(
+        Refused(slot.name, slot.memory, slot.buffer, reason, slot.held), form, {"base": base}
+    )
 
 
 def _unusual(name: str, tensor: Tensor, buffer: bool) -> Slot:
@@ -94,9 +103,9 @@ def _unusual(name: str, tensor: Tensor, buffer: bool) -> Slot:
         reason = "it is sparse, nested or quantized; edit a dense float tensor and convert that"
         return Refused(name, opaque(tensor), buffer, reason, tensor)
     with private.without_subclass_dispatch():
-        plain = _ordinary(name, tensor.detach().as_subclass(Tensor), buffer)
+        plain = Plain(name, tensor.detach().as_subclass(Tensor), buffer)
     plain.held = tensor
-    return plain
+    return _overlapping(plain) if overlaps_itself(plain.memory.tensor) else plain
 
 
 def _wrapper(slot: Refused, form: str, inner: dict[str, Tensor]) -> Refused:

@@ -20,7 +20,7 @@ class Refused(Slot):
         self.reason, self.held = reason, held
 
     @property
-    def device(self) -> object:
+    def device(self) -> torch.device:
         """Where the tensor lives, which may be the meta device."""
         return self.held.device
 
@@ -69,3 +69,8 @@ def opaque(tensor: Tensor) -> Value:
 
     dtype = torch.float32 if tensor.is_quantized else tensor.dtype
     return Lazy((tensor.numel(),) if tensor.is_nested else tensor.shape, dtype, read)
+
+
+def is_lazy(slot: Slot) -> bool:
+    """Whether a slot belongs to a lazy module that has not run yet."""
+    return isinstance(slot, Absent) and not slot.held.is_meta
