@@ -21,9 +21,10 @@ def machine():
     versions = ", ".join(
         f"{name} {version(name)}" for name in ("torch", "numba", "safetensors", "tensordict")
     )
+    processor = found[1] if found else platform.processor()
     return (
-        f"{found[1] if found else platform.processor()} ({torch.backends.cpu.get_cpu_capability()}), "
-        f"{THREADS} threads, {platform.system()}, Python {platform.python_version()}, {versions}."
+        f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {THREADS} threads, "
+        f"{platform.system()}, Python {platform.python_version()}, {versions}."
     )
 
 

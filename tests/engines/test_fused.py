@@ -185,7 +185,9 @@ first = x[-1].item()
 def edit(_):
     w[...] = w * 2 - 1
     return x[-1].item()
-loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=edit, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader(
+    [0], num_workers=1, collate_fn=edit, multiprocessing_context="fork"
+)
 assert abs(next(iter(loader)) - (first * 2 - 1)) < 1e-6
 if os.fork() == 0:  # here torch still counts two threads, and the pool's are gone
     os._exit(abs(edit(0) - (first * 2 - 1)) > 1e-6)

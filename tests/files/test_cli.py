@@ -141,7 +141,8 @@ def test_a_bad_statement_is_a_short_error(cli, statement):
 
 
 def test_edits_apply_in_order_then_drop_then_rename(cli):
-    command = "edit a.safetensors -o out.pt --set '*.bias = 1' --set '0.bias[0] += w[1]' --drop '1.*' --rename '2.{p}=head.{p}' --dtype bf16"
+    command = "edit a.safetensors -o out.pt --set '*.bias = 1' --set '0.bias[0] += w[1]'"
+    command += " --drop '1.*' --rename '2.{p}=head.{p}' --dtype bf16"
     assert cli(command + " --dry-run --json")["tensors"] == 4
     cli(command)
     saved = torch.load("out.pt")
@@ -221,7 +222,8 @@ def test_fit_suggests_rules_and_follows_them(cli):
     assert 'keep = ["head"]' in text
     assert not rt.fit("source.safetensors", "target.safetensors", rules="rules.toml").ok
     Path("rules.toml").write_text(
-        'keep = ["head"]\nunused = "net.step"\n[adapt]\n"emb.weight" = { use = "overlap", fill = "mean" }'
+        'keep = ["head"]\nunused = "net.step"\n[adapt]\n'
+        '"emb.weight" = { use = "overlap", fill = "mean" }'
     )
     assert "adapted" in cli(
         "fit source.safetensors target.safetensors --rules rules.toml -o out.safetensors"

@@ -244,7 +244,10 @@ for step in itertools.count():
     rt.save("old", "out", max_shard_size=old)
     if os.fork() == 0:
         calls = itertools.count()
-        sys.addaudithook(lambda event, _: event.startswith(("os.", "open")) and next(calls) == step and os._exit(9))
+        def die(event, _):
+            if event.startswith(("os.", "open")) and next(calls) == step:
+                os._exit(9)
+        sys.addaudithook(die)
         rt.save("new", "out", max_shard_size=new)
         os._exit(0)
     finished = os.wait()[1] == 0

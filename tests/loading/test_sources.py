@@ -326,7 +326,7 @@ def test_loading_holds_no_second_copy(name, tmp_path):
         PEAK
         + """
 import sys, torch, retouch as rt
-model = torch.nn.Sequential(*(m for _ in range(12) for m in (torch.nn.Linear(2000, 2000), torch.nn.Tanh())))
+model = torch.nn.ModuleDict({str(n): torch.nn.Linear(2000, 2000) for n in range(0, 24, 2)})
 rt.load(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
 start = peak()
 rt.load(model, sys.argv[1])

@@ -93,7 +93,8 @@ def _map(grid: dict[str, Cells], scale: _Scale) -> str:
                 boxes.append("<td></td>")
         lines.append("".join(boxes))
     body = "".join(f"<tr>{line}</tr>" for line in lines[1:])
-    return f'<div class="scroll"><table class="map"><thead><tr>{lines[0]}</tr></thead>{body}</table></div>'
+    head = f"<thead><tr>{lines[0]}</tr></thead>"
+    return f'<div class="scroll"><table class="map">{head}{body}</table></div>'
 
 
 def page(result: Diff, a: str, b: str) -> str:
@@ -114,6 +115,6 @@ def page(result: Diff, a: str, b: str) -> str:
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
         f"<h1>{title}</h1><pre>{escape(result.summary())}</pre>"
         "<h2>Change by layer</h2><p>The norm of the difference over the norm of the first tensor. "
-        "A column is the number at #; where * stands for more numbers, a cell shows the largest.</p>"
+        "Columns are the number at #; over the numbers at *, a cell shows the largest.</p>"
         f"{scale.key()}{''.join(_map(part, scale) for part in parts if part)}{changed}</html>\n"
     )

@@ -1,4 +1,4 @@
-"""`--set 'SELECTOR[index] op= formula'`, parsed with `ast` and an allowlist. Nothing is evaluated."""
+"""`--set 'SELECTOR[index] op= formula'`, read with `ast` and an allowlist, never `eval`."""
 
 import ast
 import math

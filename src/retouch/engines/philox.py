@@ -5,15 +5,18 @@ A group of 256 elements takes 64 counters: element `256 g + 64 k + j` is word k 
 system's maths library, so the values do not depend on the processor.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from numba import types
 
+Function = Callable[..., Any]
+
 LANES = 64
 f32, i32, u32, u64 = np.float32, np.int32, np.uint32, np.uint64
-inline: Any = numba.njit(inline="always", error_model="numpy")
+inline: Callable[[Function], Function] = numba.njit(inline="always", error_model="numpy")
 
 
 @inline

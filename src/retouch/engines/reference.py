@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ def tasks(targets: Sequence[Value], values: Sequence[Value], jobs: Sequence[int]
     for group in groups.values():
         copying = isinstance(values[group[0]], Memory)
         for pack in [group] if copying else _packs(group, targets):
-            pair = [targets[i] for i in pack], [values[i] for i in pack]
+            pair: Any = [targets[i] for i in pack], [values[i] for i in pack]
             found.append(Task(pack, partial(_copy_all if copying else _write_packed, *pair)))
     return found
 

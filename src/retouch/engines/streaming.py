@@ -116,7 +116,7 @@ def _windows(kernel: compiler.Kernel, target: Value, value: Value) -> Iterator[P
     step = min(WINDOW, WINDOW_BYTES // width // GROUP * GROUP)
 
     def window(start: int, length: int) -> None:
-        free, words = _scratch(), []
+        free, words = _scratch(), list[int]()
         for part, size in zip(parts, sizes, strict=True):
             if isinstance(part, Extent):
                 if words:

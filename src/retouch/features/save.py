@@ -40,7 +40,8 @@ class Saving:
     nbytes: int
 
     def __repr__(self) -> str:
-        return f"{self.path}: {count(self.tensors, 'tensor')}, {size(self.nbytes)}, {count(len(self.files), 'file')}"
+        parts = count(self.tensors, "tensor"), size(self.nbytes), count(len(self.files), "file")
+        return f"{self.path}: {', '.join(parts)}"
 
 
 def save(
@@ -93,7 +94,7 @@ def _contents(source: Any, dtype: torch.dtype | None, folder: bool) -> writing.C
         if isinstance(slot, Refused) and not isinstance(slot.value, Memory):
             if not results.program.is_copy or dtype:
                 raise RetouchValueError(
-                    f"nothing was saved: {slot.name} is quantized or sparse, and can only be saved as it is."
+                    f"nothing was saved: {slot.name} is quantized or sparse; save it as it is."
                 )
             contents.objects[slot.key] = slot.held.detach()
         elif (

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.base.seeding import seeded
-from retouch.features.trial import Trial
+from retouch.features.trial import trial_of
 from retouch.plan.view import View
 from retouch.stores.module import module_store
 
@@ -31,7 +31,7 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
 
 class _Watching(private.DispatchMode):
     def __init__(self, watcher: Watcher) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.watcher = watcher
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,7 +65,12 @@ def run(model: nn.Module, example: Any, watcher: Watcher | None = None) -> list[
     try:
         for module, _ in modes:
             module.training = False
-        with Trial(View(store, buffers)), seeded(0, device), torch.no_grad(), ExitStack() as stack:
+        with (
+            trial_of(View(store, buffers)),
+            seeded(0, device),
+            torch.no_grad(),
+            ExitStack() as stack,
+        ):
             if watcher:
                 stack.enter_context(_SlowPaths())
                 stack.enter_context(_Watching(watcher))

@@ -1,8 +1,8 @@
 """Edits that are undone on the way out."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from types import TracebackType
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
@@ -16,9 +16,9 @@ running: "WeakSet[Saved]" = WeakSet()
 
 
 @contextmanager
-def saved(view: View) -> Iterator[Saved]:
+def saved(view: View, skip_absent: bool = False) -> Iterator[Saved]:
     """A copy to restore any number of times; an exception restores it once more."""
-    copy = Saved(view)
+    copy = Saved(view, skip_absent)
     running.add(copy)
     try:
         yield copy
@@ -30,51 +30,40 @@ def saved(view: View) -> Iterator[Saved]:
         copy.release()
 
 
+@dataclass
+class _Outcome:
+    keep: bool = False
+    undone: bool = False
+
+
 class TrialWeights(Weights):
     """The weights inside a trial."""
 
-    __slots__ = ("kept",)
-
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, outcome: _Outcome) -> None:
         super().__init__(view)
-        object.__setattr__(self, "kept", False)
+        self._outcome = outcome
 
     def keep(self) -> None:
         """Commit: leave the edits in place, provided that the block ends without an exception."""
-        if self.kept is None:
-            raise RetouchValueError(
-                "the trial is over and was undone; call keep() inside its block."
-            )
-        object.__setattr__(self, "kept", True)
+        if self._outcome.undone:
+            raise RetouchValueError("the trial is over and undone; call keep() inside its block.")
+        self._outcome.keep = True
 
 
-class Trial:
-    """Copies on entry and restores on exit."""
-
-    def __init__(self, *views: View, skip_absent: bool = False) -> None:
-        self._views, self._skip_absent = views, skip_absent
-        self._open: list[tuple[Saved, TrialWeights]] = []
-
-    def __enter__(self) -> TrialWeights:
-        saved = Saved(*self._views, skip_absent=self._skip_absent)
-        self._open.append((saved, TrialWeights(self._views[0])))
-        running.add(saved)
-        return self._open[-1][1]
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        saved, weights = self._open.pop()
+@contextmanager
+def trial_of(view: View, skip_absent: bool = False) -> Iterator[TrialWeights]:
+    """Copy on entry, and restore on exit unless the edits are kept."""
+    outcome = _Outcome()
+    with saved(view, skip_absent) as copy:
         try:
-            if kind is not None or not weights.kept:
-                object.__setattr__(weights, "kept", None)
-                saved.restore()
+            yield TrialWeights(view, outcome)
         finally:
-            running.discard(saved)
-            saved.release()
+            outcome.undone = not outcome.keep
+        if outcome.undone:
+            copy.restore()
 
 
-def trial(target: Any) -> Trial:
+def trial(target: Any) -> AbstractContextManager[TrialWeights]:
     """A context in which any change to a model, or to a selection, is undone bit for bit.
 
     It copies on entry, so it also undoes writes that bypass retouch. `w.keep()` commits.
@@ -90,4 +79,4 @@ def trial(target: Any) -> Trial:
     >>> torch.equal(layer.weight, before)
     True
     """
-    return Trial(view_of(target))
+    return trial_of(view_of(target))

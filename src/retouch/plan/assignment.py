@@ -121,7 +121,7 @@ def _fingerprint(
     numbers: list[object] = []
     for leaf in program.leaves:
         if isinstance(leaf, Const):
-            parts.append(type(leaf.value))
+            parts.append(type(leaf.value).__name__)
             numbers.append(leaf.value)
         elif (
             isinstance(leaf, Ref)

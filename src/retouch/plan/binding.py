@@ -65,7 +65,7 @@ class Binder:
                     )
 
     def operands(self, names: Sequence[str], refs: Sequence[Ref]) -> Operands | Ref:
-        """Each operand's slot under the first of `names` that it has, or the operand without one."""
+        """Each operand's slot under the first of `names` it has; or an operand that has none."""
         found = {}
         for ref in refs:
             listing, view = self.listings[ref], ref.view

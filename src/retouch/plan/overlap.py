@@ -53,7 +53,7 @@ def disagree(a: Value, b: Value, like: Value) -> bool:
 
 
 def untangle(jobs: list[Job], problems: Problems) -> tuple[list[Job], bool]:
-    """Jobs that write each element once and read no other's target; and whether values were read."""
+    """Jobs that write each element once and read no other's target; and if values were read."""
     memories = [job.target if type(job.target) is Memory else memory_of(job.target) for job in jobs]
     sources = [job.value for job in jobs if type(job.value) is Memory]
     if len(sources) == len(jobs) and not clusters(memories + sources):

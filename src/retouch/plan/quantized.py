@@ -6,8 +6,8 @@ from retouch.stores.store import Listing
 
 REFUSAL = (
     "holding quantized values",
-    "Arithmetic on packed integers, or on float8 without its scales, gives nonsense. Dequantize the "
-    "checkpoint first, or select other tensors.",
+    "Arithmetic on packed integers, or on float8 without its scales, gives nonsense. Dequantize "
+    "the checkpoint first, or select other tensors.",
 )
 _PACKED = re.compile(r"qweight|qzeros|packed|_blocks$|W_q$")
 _SCALES = re.compile(r"scale|absmax|SCB|quant_state")

@@ -110,7 +110,7 @@ class Results:
         return self.stored(slot, value, natural)
 
     def _later(self, slot: Slot, found: Operands, like: Value) -> Callable[[], Tensor]:
-        """A user's function runs when its tensor is written, so only one result is held at a time."""
+        """A user's function runs as its tensor is written, so one result is held at a time."""
 
         def compute() -> Tensor:
             entry = self.alignment.entry(slot, found)

@@ -36,23 +36,22 @@ def _spare_blocks(anchor: object) -> list[Tensor]:
 
 
 class Saved:
-    """What some views hold now: the objects, and the bytes in them. `restore` can be repeated."""
+    """What a view holds now: the objects, and the bytes in them. `restore` can be repeated."""
 
-    def __init__(self, *views: View, skip_absent: bool = False) -> None:
-        self.store = store = views[0].store
+    def __init__(self, part: View, skip_absent: bool = False) -> None:
+        self.store = store = part.store
         self._listing = listing = store.listing()
         self._bindings: list[Callable[[], None]] = []
         self._held: list[tuple[Plain, Memory]] = []
         self._slots: list[Slot] = []
         self._live: list[Value] = []
         self._seen: set[object] = set()
-        for part in views:
-            whole = part.names is None and part.index is None
-            slots = list(listing.all.values()) if whole else part.slots(listing)
-            self._bindings.append(store.bindings(None if whole else slots))
-            for slot in slots:
-                if not (skip_absent and isinstance(slot, Absent)):
-                    self._note(slot, part)
+        whole = part.names is None and part.index is None
+        slots = list(listing.all.values()) if whole else part.slots(listing)
+        self._bindings.append(store.bindings(None if whole else slots))
+        for slot in slots:
+            if not (skip_absent and isinstance(slot, Absent)):
+                self._note(slot, part)
         self._block: Tensor | None = None
         self._copies = self._allocate(self._live)
         dispatch.run(self._copies, self._live)

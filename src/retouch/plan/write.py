@@ -145,7 +145,8 @@ class Write:
     def commit(self, verb: str = "written", label: str | None = None) -> "Prepared | None":
         """Write, or raise if there is any problem. `label` asks for a progress bar."""
         if self.store.deferred:
-            return self._record(verb)
+            self._record(verb)
+            return None
         self.problems.check(verb)
         for target, value in self._observed:
             assert self._observe

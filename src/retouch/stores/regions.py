@@ -41,7 +41,7 @@ class Index:
 
     def box(self, shape: Shape) -> tuple[Box, list[int]]:
         """The box that the index picks, and the axes that it keeps."""
-        key = list(self.key) if Ellipsis in self.key else [*self.key, Ellipsis]
+        key: list[Any] = list(self.key) if Ellipsis in self.key else [*self.key, Ellipsis]
         at = key.index(Ellipsis)
         key[at : at + 1] = [slice(None)] * (len(shape) - len(key) + 1)
         box = tuple(

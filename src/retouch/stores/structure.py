@@ -134,7 +134,7 @@ class _ModuleState:
         _put_back(parameters, self.holders[0], self._owns)
         _put_back(buffers, self.holders[1], self._owns)
         transient = private.non_persistent_of(module)
-        transient -= set(filter(self._owns, transient))
+        transient -= {key for key in transient if self._owns(key)}
         transient |= set(filter(self._owns, self.non_persistent))
         if self.attributes is None:
             _put_back(children, self.holders[2], lambda key: key != _CHAINS)

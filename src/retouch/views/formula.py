@@ -46,8 +46,8 @@ def node_of(operand: Operand) -> Node:
     if isinstance(operand, list | tuple):
         return Given(_array(operand))
     raise RetouchTypeError(
-        f"a {type(operand).__name__} cannot be a value. Use a number, a tensor, an array, a mapping "
-        "of tensors or a formula; for a model or a path, rt.weights(...); for a function, rt.map."
+        f"a {type(operand).__name__} cannot be a value. Use a number, tensor, array, mapping "
+        "of tensors or formula; for a model or a path, rt.weights(...); for a function, rt.map."
     )
 
 
@@ -280,4 +280,4 @@ def uniform(low: Operand, high: Operand, *, seed: int | None = None) -> Formula:
             raise RetouchValueError(f"low ({low}) must not exceed high ({high}).")
         return _noise("uniform", seed) * (float(high) - float(low)) + low
     start = Formula(node_of(low))
-    return _noise("uniform", seed) * (high - start) + start
+    return _noise("uniform", seed) * apply("sub", high, start) + start

@@ -56,7 +56,7 @@ class Guard(Tensor):
             result.flags.writeable = False
         return _guard_views(result, args[0].handle)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain)
 
     def __format__(self, spec: str) -> str:

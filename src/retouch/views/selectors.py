@@ -77,9 +77,9 @@ class Chooser:
         if callable(selector) and not isinstance(selector, type):
             return lambda slot: selector(slot.name, slot.peek())
         raise RetouchTypeError(
-            f"{selector!r:.80} is not a selector. Use a glob, a compiled regex, a module or its type, "
-            "nn.Parameter, a function (name, tensor) -> bool, a mapping, or a list or tuple of these. "
-            "To index the tensors, use .at[...]."
+            f"{selector!r:.80} is not a selector. Use a glob, a compiled regex, a module or its "
+            "type, nn.Parameter, a function (name, tensor) -> bool, a mapping, or a list or tuple "
+            "of these. To index the tensors, use .at[...]."
         )
 
     def _nothing(self, selector: Selector) -> RetouchKeyError:

@@ -175,7 +175,7 @@ class Picker:
         return Weights(self._pick(self._view, key), (self._view, key))
 
     def __setitem__(self, key: Any, value: Operand) -> None:
-        # Python ends `w.each[s] *= 2` by assigning the selection back; a predicate could now differ.
+        # Python ends `w.each[s] *= 2` by assigning it back, when a predicate may differ.
         if not _was_picked(value, self._view, key):
             node = node_of(value)
             assign(self._pick(self._view, key), Program(node))

@@ -38,7 +38,7 @@ class Spot:
         """The spot of the tensor whose last name part has `new` for `old`."""
         stem, dot, last = self.slot.name.rpartition(".")
         slot = self.listing.all.get(stem + dot + last.replace(old, new)) if old in last else None
-        return slot and replace(self, slot=slot, target=slot.value)
+        return replace(self, slot=slot, target=slot.value) if slot else None
 
 
 class Adapter:

@@ -123,8 +123,9 @@ def _heads(spot: Spot, prefix: str, attention: Any, old_width: int) -> tuple[int
     options = {heads} if not old_width % heads else set()
     options |= {old_width // attention.head_dim} if not old_width % attention.head_dim else set()
     if len(options) != 1:
+        likely = " or ".join(map(str, sorted(options))) or "any number of"
         raise AdaptError(
-            f"the source may have {' or '.join(map(str, sorted(options))) or 'any number of'} heads; "
+            f"the source may have {likely} heads; "
             f'say "*.in_proj_weight": overlap(blocks={{0: (3, (old_heads, {heads}))}})'
         )
     return options.pop(), heads

@@ -13,7 +13,7 @@ from retouch.features.loading.report import Report, report_of
 from retouch.features.loading.rules import Rules
 from retouch.features.loading.sources import Item
 from retouch.features.resize.layers import Reshaping
-from retouch.features.trial import Trial
+from retouch.features.trial import trial_of
 from retouch.plan.overlap import Job, staged
 from retouch.plan.view import View
 from retouch.plan.write import Entry, Prepared, Write
@@ -105,7 +105,7 @@ class Execution:
         planner, hooks = self.planner, self.planner.hooks
         self.problems.check("loaded")
         if hooks.delegations or hooks.extra_states:
-            with Trial(planner.view, skip_absent=True) as trial:
+            with trial_of(planner.view, skip_absent=True) as trial:
                 self._write.commit("loaded", "loading")
                 self.run_hooks(rehearsal=False)
                 self.problems.check("loaded")

@@ -14,7 +14,7 @@ from retouch.stores.values import Lazy, Value
 _U, _V = private.SPECTRAL_VECTORS
 _NEW = "parametrizations.{}."
 # Each form's spellings, with the raw tensors in the same order; {} is the weight's attribute.
-FORMS = {
+FORMS: dict[str, list[tuple[str, ...]]] = {
     "WeightNorm": [("{}_g", "{}_v"), (_NEW + "original0", _NEW + "original1")],
     "SpectralNorm": [
         ("{}_orig", "{}_u", "{}_v"),

@@ -59,7 +59,7 @@ class Matching:
         self.pending = left
 
     def respell(self, spell: Callable[[str], str], fix: str, only_if_found: bool = True) -> None:
-        """Rename pending items, and match them. A name that two items would share goes to neither."""
+        """Rename and match pending items. A name that two would share goes to neither."""
         spelled = {name: new for name in self.pending if (new := spell(name)) != name}
         wanted = Counter(spelled.values())
         changed = {

@@ -16,7 +16,7 @@ from retouch.features.loading.report import Report
 from retouch.features.loading.rules import Names, Rules
 from retouch.features.loading.uses import Tracker, Use
 from retouch.features.tracing import run
-from retouch.features.trial import Trial, trial
+from retouch.features.trial import trial, trial_of
 from retouch.plan.view import View
 from retouch.stores.module import module_store
 from retouch.stores.store import Listing
@@ -28,7 +28,7 @@ _COUNTER = "num_batches_tracked"
 def port(model: nn.Module, reference: nn.Module, example: Any, given: Rules) -> Report:
     """Load by the discovered rules, and undo it unless the outputs agree."""
     found, view = discover(model, reference, example, given), View(module_store(model))
-    with Trial(view) as weights:
+    with trial_of(view) as weights:
         report = Execution(view, reference, found + given).commit()
         _check(reference, model, example)
         weights.keep()

@@ -48,7 +48,7 @@ class Renamer:
                 holes = set(_HOLE.findall(old))
                 if unknown := set(_HOLE.findall(" ".join(olds + news))) - holes:
                     raise RetouchValueError(
-                        f"a rename rule uses {{{unknown.pop()}}}, which {quote(old)} does not capture."
+                        f"in rename, {quote(old)} does not capture {{{unknown.pop()}}}."
                     )
                 if holes:
                     self._patterns.insert(0, (n, part, _pattern(old)))
@@ -95,7 +95,7 @@ class Renamer:
             for new, item in zip(news, _recut(ordered, news, model, adapters), strict=True):
                 if new in renamed:
                     raise RetouchValueError(
-                        f"rename sends both {quote(renamed[new].origins[0])} and {quote(item.origins[0])} "
+                        f"rename sends both {renamed[new].origins[0]} and {item.origins[0]} "
                         f"to {quote(new)}. To concatenate them, put them in a tuple."
                     )
                 renamed[new] = item

@@ -85,7 +85,7 @@ class Report(Tabular):
             patterns = compress(names)
             if status == "loaded" and len(patterns) > 6:
                 patterns = [*patterns[:3], f"... {count(len(names), 'tensor')} in all"]
-            lines += [(status, p, "" if n else ", ".join(notes)) for n, p in enumerate(patterns)]
+            lines += [(status, pattern, ", ".join(notes)) for pattern in patterns]
         shares = ", ".join(f"{percent(s)} {status}" for status, s in self.shares.items() if s)
         footer = f"{count(len(self.rows), 'tensor')}; of the model's values, {shares or 'none'}"
         footer += f"; read from {brief([quote(self.key)])}" * bool(self.key)

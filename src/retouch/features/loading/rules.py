@@ -33,7 +33,13 @@ class Rules:
 
     @classmethod
     def of(
-        cls, rename: Any, adapt: Any, keep: Any, unused: Any, key: str | None, resize: bool
+        cls,
+        rename: Any = None,
+        adapt: Any = None,
+        keep: Any = None,
+        unused: Any = None,
+        key: str | None = None,
+        resize: bool = False,
     ) -> "Rules":
         """Rules from `rt.load`'s arguments."""
         if not isinstance(rename, Mapping | None):
@@ -46,7 +52,8 @@ class Rules:
         return cls(
             [(_names(old), _names(new)) for old, new in (rename or {}).items()],
             [(selector, chain_of(rule)) for selector, rule in pairs],
-            *([] if s is None else s if isinstance(s, list) else [s] for s in (keep, unused)),
+            _listed(keep),
+            _listed(unused),
             key,
             resize,
         )
@@ -98,10 +105,13 @@ class Rules:
         last = {s: n for n, (s, _) in enumerate(self.adapt)}  # a table takes each key once
         for selector, chain in map(self.adapt.__getitem__, sorted(last.values())):
             written = [_adapter_table(adapter) for adapter in chain]
-            lines.append(
-                f"{_toml('*' if selector is ... else selector)} = {_toml(written[0] if len(chain) == 1 else written)}"
-            )
+            name = "*" if selector is ... else selector
+            lines.append(f"{_toml(name)} = {_toml(written[0] if len(chain) == 1 else written)}")
         return "\n".join(lines).strip() + "\n"
+
+
+def _listed(selector: Any) -> list[Any]:
+    return [] if selector is None else selector if isinstance(selector, list) else [selector]
 
 
 def _names(side: Any) -> Names:
@@ -152,7 +162,7 @@ def _parse(table: dict[str, Any]) -> Rules:
     if isinstance(rename, list):
         if not all(isinstance(rule, dict) and rule.keys() == {"from", "to"} for rule in rename):
             raise ValueError(
-                "each [[rename]] has from and to, and nothing else; keep, unused and key go above it."
+                "each [[rename]] has only from and to; keep, unused and key go above it."
             )
         rename = {_names(rule["from"]): rule["to"] for rule in rename}
     for section in rename, adapt:
@@ -166,20 +176,19 @@ def _parse(table: dict[str, Any]) -> Rules:
         table.get("resize", False), bool
     ):
         raise ValueError("key is text, and resize is true or false.")
-    return Rules.of(
-        rename, adapters, *map(table.get, ("keep", "unused", "key")), table.get("resize", False)
-    )
+    table.update(rename=rename, adapt=adapters)
+    return Rules.of(**table)
 
 
 def _adapters(rule: Any) -> list[Adapter]:
-    found = []
+    found: list[Adapter] = []
     for part in rule if isinstance(rule, list) else [rule]:
         options = dict(part) if isinstance(part, dict) else {"use": part}
         name = options.pop("use", None)
         if name not in _ADAPTERS:
             raise ValueError(
-                f"{part!r:.80} is no adapter. Write one of {', '.join(map(quote, _ADAPTERS))}, or a table "
-                'such as { use = "overlap", fill = "zero" }; put quotes around names with dots.'
+                f"{part!r:.80} is no adapter. Write one of {', '.join(map(quote, _ADAPTERS))}, or "
+                '{ use = "overlap", fill = "zero" }; put quotes around names with dots.'
             )
         if isinstance(options.get("blocks"), dict):
             options["blocks"] = {int(axis): counts for axis, counts in options["blocks"].items()}

@@ -1,13 +1,12 @@
 """What happens to each tensor in a resize, and which others must follow it."""
 
-import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from retouch.base.errors import RetouchIndexError, RetouchValueError
 from retouch.features.adapters.base import output_axis
@@ -24,16 +23,21 @@ class Change:
     shape: list[int]
     picks: dict[int, Tensor] = field(default_factory=dict)
 
+    def along(self, axis: int, old: Shape) -> int | list[int] | None:
+        """What happens to one axis: its picks, its new size, or nothing."""
+        if axis in self.picks:
+            return self.picks[axis].tolist()
+        return None if self.shape[axis] == old[axis] else self.shape[axis]
+
     def picked(self, tensor: Tensor) -> Tensor:
-        """A tensor, or optimizer state that is broadcast against it, with the picks applied."""
+        """A tensor of the old shape with the picks applied."""
         for axis, index in self.picks.items():
-            if tensor.shape[axis] > int(index.max()):
-                tensor = tensor.index_select(axis, index.to(tensor.device))
+            tensor = tensor.index_select(axis, index.to(tensor.device))
         return tensor
 
 
-def change_for(name: str, old: Shape, wanted: Any) -> Change:
-    """A tuple is a shape, where None keeps an axis; other sequences and `{axis: ...}` are indices."""
+def _change_for(name: str, old: Shape, wanted: Any) -> Change:
+    """A tuple is a shape, and an int the rows; other sequences and `{axis: ...}` are indices."""
     if isinstance(wanted, int | tuple):
         sizes = [wanted, *[None] * (len(old) - 1)] if isinstance(wanted, int) else wanted
         valid = len(sizes) == len(old) and all(
@@ -48,7 +52,8 @@ def change_for(name: str, old: Shape, wanted: Any) -> Change:
         )
     if isinstance(wanted, list) and len(wanted) == len(old):
         raise RetouchValueError(
-            f"{wanted} for {name} could be a shape or rows. Write {tuple(wanted)} or {{0: {wanted}}}."
+            f"{wanted} for {name} could be a shape or rows. "
+            f"Write {tuple(wanted)} or {{0: {wanted}}}."
         )
     change = Change(list(old))
     for axis, rows in wanted.items() if isinstance(wanted, Mapping) else [(0, wanted)]:
@@ -81,48 +86,29 @@ def _linked(slot: Slot, listing: Listing) -> Iterator[tuple[int, Slot, int]]:
                 yield from ((axis, other, axis) for axis in range(len(slot.value.shape)))
 
 
-def add_followers(changes: dict[str, Change], listing: Listing) -> None:
-    """Extend the changes to biases and statistics, through ties as well."""
+def changes_for(wanted: Mapping[str, Any], listing: Listing) -> dict[str, Change]:
+    """The changes asked for, and those of the biases, statistics and ties that follow."""
+    changes = {n: _change_for(n, listing.all[n].value.shape, w) for n, w in wanted.items()}
     waiting = list(changes)
     while waiting:
         name = waiting.pop()
-        change = changes[name]
-        for slot in listing.ties.get(name, [listing.all[name]]):
+        for slot in listing.tied(listing.all[name]):
             for axis, other, other_axis in _linked(slot, listing):
-                size, pick = change.shape[axis], change.picks.get(axis)
-                if size == slot.value.shape[axis] and pick is None:
-                    continue
+                leading = changes[name].along(axis, slot.value.shape)
                 first = listing.first_name(other)
+                if leading is None:
+                    continue
                 follower = changes.setdefault(first, Change(list(other.value.shape)))
-                had = follower.picks.get(other_axis)
-                if follower.shape[other_axis] == other.value.shape[other_axis] and had is None:
-                    follower.shape[other_axis] = size
-                    follower.picks.update({} if pick is None else {other_axis: pick})
+                own = follower.along(other_axis, other.value.shape)
+                if own is None:
+                    follower.shape[other_axis] = changes[name].shape[axis]
+                    if axis in changes[name].picks:
+                        follower.picks[other_axis] = changes[name].picks[axis]
                     waiting.append(first)
-                elif (
-                    follower.shape[other_axis] != size
-                    or (had is None) != (pick is None)
-                    or (had is not None and pick is not None and not had.equal(pick))
-                ):
+                elif own != leading:
                     raise RetouchValueError(
-                        f"nothing was resized: {slot.name} and {other.name} share an axis, and were "
-                        "given different changes. Name one of them; the other follows."
+                        f"nothing was resized: {slot.name} and {other.name} share an axis, and "
+                        "were given different changes. Name one of them; the other follows."
                     )
-
-
-def fresh_values(slot: Slot, shape: Shape, fan_in: int) -> tuple[Tensor, int | None]:
-    """Initial values for a tensor of the new shape, and the axis of its output units if it has inputs."""
-    old, module = slot.source().load(), slot.site.module if slot.site else None
-    new = torch.zeros(shape, dtype=torch.promote_types(old.dtype, torch.float32), device=old.device)
-    if not old.is_floating_point():
-        return new.to(old.dtype), None
-    if is_affine(module):
-        new.uniform_(-1, 1).div_(math.sqrt(fan_in))  # as Linear and the convolutions do
-        return new.to(old.dtype), output_axis(module) if len(shape) > 1 else None
-    if slot.attribute in ("weight", "running_var") and (
-        len(shape) == 1 or isinstance(module, NORMS)
-    ):
-        new.fill_(module.init if isinstance(module, nn.PReLU) else 1)
-    elif len(shape) > 1 and slot.attribute != "bias" and old.numel() > 1:
-        new.normal_(0, old.float().std().item())
-    return new.to(old.dtype), None
+    old = {name: list(listing.all[name].value.shape) for name in changes}
+    return {name: c for name, c in changes.items() if c.picks or c.shape != old[name]}

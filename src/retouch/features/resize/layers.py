@@ -188,7 +188,7 @@ class Reshaping:
         if site.lora or (
             site.parent and "MultiheadAttention" in class_names(type(site.parent.module))
         ):
-            return "the layer around it depends on its shape; resize before adding adapters, or rebuild it"
+            return "an adapter or attention layer around it depends on its shape"
         if any(saved.holds(slot.held) for saved in trial.running):
             return "a trial is open on it, and could not undo a new shape; resize outside the trial"
         return (
@@ -197,7 +197,7 @@ class Reshaping:
             else slot.refusal()
         )
 
-    def commit(self, gradients: Mapping[str, Tensor] | None = None) -> None:
+    def commit(self, gradients: Mapping[Tensor, Tensor] | None = None) -> None:
         """Point the same tensor objects at their new memory."""
         if not self.new:
             return
@@ -209,7 +209,7 @@ class Reshaping:
             held: Any = slot.peek()
             if nn.parameter.is_lazy(held):
                 held.materialize(tensor.shape, tensor.device, tensor.dtype)
-            set_data(held, tensor, (gradients or {}).get(listing.first_name(slot)))
+            set_data(held, tensor, (gradients or {}).get(held))
         for owner, attribute, value in self.settings:
             setattr(owner, attribute, value)
         Prepared(listing, [slot for slot, _ in self.slots], []).run()

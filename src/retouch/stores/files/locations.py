@@ -55,7 +55,7 @@ def weights_in(folder: Path) -> Path:
     ):
         if any(re.search(r"-\d+-of-\d+\.\w+$", name) for name in group):
             raise RetouchFileNotFoundError(
-                f"{folder} holds shards but not their index (*.index.json). Download or copy it too."
+                f"{folder} holds shards but not their index (*.index.json). Get that too."
             )
         if len(group) > 1:
             raise RetouchValueError(

@@ -25,7 +25,7 @@ Locate = Callable[[Tensor], Extent | None]
 
 _allowing = threading.Lock()  # torch's list of allowed classes is global
 _OTHER_ZIPS = {
-    "constants.pkl": "a TorchScript archive, which is code. If you trust it, pass torch.jit.load(path)",
+    "constants.pkl": "TorchScript, which is code. If you trust it, pass torch.jit.load(path)",
     "model.weights.h5": "a Keras archive. Convert it to safetensors with Keras",
 }
 

@@ -1,0 +1,28 @@
+"""The loss around a trained network, along two random directions scaled to each tensor."""
+
+import torch
+from digits import loss, network, train
+from matplotlib import figure
+
+import retouch as rt
+
+
+def main(path="loss_landscape.png", points=15):
+    model = train(network())
+    w = rt.weights(model)
+    a, b = (rt.snapshot(w.std() * rt.normal(seed=seed)) for seed in (0, 1))
+    steps, losses = torch.linspace(-1, 1, points).tolist(), torch.empty(points, points)
+    for i, y in enumerate(steps):
+        for j, x in enumerate(steps):
+            with rt.trial(w):
+                w += x * a + y * b
+                losses[i, j] = loss(model).item()
+    picture = figure.Figure(layout="constrained")
+    ax = picture.subplots(subplot_kw={"xlabel": "direction a", "ylabel": "direction b"})
+    picture.colorbar(ax.contourf(steps, steps, losses.log10(), 20), label="log10 of the loss")
+    picture.savefig(path)
+    return {"centre": losses[points // 2, points // 2].item(), "corner": losses[0, 0].item()}
+
+
+if __name__ == "__main__":
+    print(main())

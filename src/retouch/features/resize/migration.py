@@ -1,0 +1,104 @@
+"""Moves one tensor's values into its new shape, and then anything laid out like it."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from retouch.features.adapters.base import Adapter, AdaptError, Spot, Transpose, output_axis
+from retouch.features.adapters.overlap import Overlap, Placement
+from retouch.features.resize.changes import Change
+from retouch.features.resize.layers import NORMS, is_affine
+from retouch.stores.memory import Memory, empty
+from retouch.stores.slot import Slot
+from retouch.stores.values import Shape, Value
+
+
+def memory_for(slot: Slot, shape: Shape) -> Tensor:
+    """New memory in the old tensor's order of axes, such as channels_last."""
+    old, strides = slot.memory.strides if slot.memory else None, None
+    if old:
+        order = sorted(range(len(shape)), key=lambda axis: (old[axis], -axis))
+        inner = [order[: order.index(axis)] for axis in range(len(shape))]
+        strides = tuple(math.prod(shape[axis] for axis in axes) for axes in inner)
+    return empty((shape, slot.value.dtype, slot.device, strides))
+
+
+class Migration:
+    """`value` is the new content. `spot.target`, the new memory, first holds fresh values."""
+
+    def __init__(self, spot: Spot, changes: Mapping[str, Change]) -> None:
+        self.change, self.new = changes[spot.slot.name], spot.target.load()
+        self._steps: list[Callable[[Tensor, float], Tensor]] = []
+        self.carries = True  # unless an adapter mixes elements, which moments cannot follow
+        weight = spot.sibling("bias", "weight") or spot
+        name = spot.listing.first_name(weight.slot)
+        _initialise(self.new, spot, changes[name].shape if name in changes else weight.target.shape)
+        inherited: list[Adapter] = [a for a in spot.rules.get(name, ()) if isinstance(a, Overlap)]
+        self.value: Value = Memory(self.change.picked(spot.slot.source().load()))
+        for adapter in spot.rules.get(spot.slot.name) or inherited or [Overlap()]:
+            self.value = self._prepared(adapter, spot).adapt(self.value, spot).ready()
+        if self.value.shape != self.new.shape:
+            got, wanted = tuple(self.value.shape), tuple(self.new.shape)
+            raise AdaptError(f"the adapters give {got}, not {wanted}")
+
+    def _prepared(self, adapter: Adapter, spot: Spot) -> Adapter:
+        if isinstance(adapter, Transpose):
+            self._steps.append(lambda tensor, fill: tensor.T if tensor.ndim == 2 else tensor)
+        elif isinstance(adapter, Overlap):
+            # A smaller shape was asked for, so cropping needs no further word.
+            adapter = Overlap(adapter.fill, adapter.blocks or _groups(spot.module), crop=True)
+            placement = adapter.placement(self.value.shape, spot)
+            if adapter.fill == "auto" and is_affine(spot.module) and self.new.ndim > 1:
+                _zero_new_inputs(self.new, placement, output_axis(spot.module))
+            self._steps.append(partial(Placement.carry, placement))
+        else:
+            self.carries = False
+        return adapter
+
+    def carry(self, tensor: Tensor, fill: float, shape: Shape | None = None) -> Tensor:
+        """A gradient or optimizer state, moved as the values were. `shape` folds axes to one."""
+        like = self.new if shape is None else self.new.new_empty(shape)
+        out = torch.empty_like(like, dtype=tensor.dtype, device=tensor.device)
+        if not self.carries:
+            return out.fill_(fill)
+        moved = self.change.picked(tensor)
+        for step in self._steps:
+            moved = step(moved, fill)
+        if moved is not tensor and (moved.shape, moved.stride()) == (out.shape, out.stride()):
+            return moved
+        return out.copy_(moved[tuple(map(slice, out.shape))])
+
+
+def _groups(module: object) -> dict[int, int] | None:
+    """Each group of a convolution keeps its own channels; a depthwise one gains groups instead."""
+    groups = getattr(module, "groups", 1)
+    channels = {getattr(module, name, 0) for name in ("in_channels", "out_channels")}
+    return {0: groups} if groups > 1 and channels != {groups} else None
+
+
+def _initialise(new: Tensor, spot: Spot, weight: Shape | list[int]) -> None:
+    """Fill new memory as the layer's own initialisation would."""
+    module, attribute, old = spot.module, spot.slot.attribute, spot.slot.source().load()
+    scales = attribute in ("weight", "running_var") and (new.ndim == 1 or isinstance(module, NORMS))
+    if not new.is_floating_point() or new.itemsize == 1:
+        new.zero_()
+    elif is_affine(module):
+        bound = (weight[output_axis(module)] / math.prod(weight)) ** 0.5
+        new.uniform_(-bound, bound)
+    elif scales:
+        new.fill_(module.init if isinstance(module, nn.PReLU) else 1)
+    elif new.ndim > 1 and attribute != "bias" and old.numel() > 1:
+        new.normal_(0, old.std().nan_to_num(1, 1).item())
+    else:
+        new.zero_()
+
+
+def _zero_new_inputs(new: Tensor, placement: Placement, outputs: int) -> None:
+    """Old units must not hear new inputs; new units keep their fresh weights."""
+    unfolded = new.contiguous().view(placement.new)
+    sizes = zip(placement.axes, placement.old, strict=True)
+    unfolded[tuple(slice(n if axis == outputs else None) for axis, n in sizes)] = 0
+    new.copy_(unfolded.view(new.shape))
