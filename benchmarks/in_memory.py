@@ -1,10 +1,13 @@
 """Work on live models. Each function returns retouch's version and the peer's."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import models
 import torch
 from safetensors.torch import load_file, save_file
 from tensordict import TensorDict
-from timing import markdown, ms, race
+from timing import markdown, median, ms, race
 
 import retouch as rt
 
@@ -148,6 +151,31 @@ def sweep(build, folder):
     ), peer
 
 
+def floors(folder):
+    """What the memory and the page cache allow, on the same bytes as the GPT-2 rows."""
+    model = models.gpt2()
+    a, b = (torch.nn.utils.parameters_to_vector(tensors(model)) for _ in range(2))
+    path, step = folder / "floor.pt", 1 << 23
+    torch.save(model.state_dict(), path)
+    into = memoryview(a.numpy()).cast("B")
+    with path.open("rb") as file, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+
+        def read(offset):
+            os.preadv(file.fileno(), [into[offset : offset + step]], offset)
+
+        works = {
+            "Read two models once (`sum`)": lambda: (a.sum(), b.sum()),
+            "Copy one model (`copy_`)": lambda: a.copy_(b),
+            "Read one model from the page cache (`pread`, threaded)": lambda: [
+                *pool.map(read, range(0, len(into), step))
+            ],
+            "Unpickle its `torch.save` file (`weights_only=True`)": lambda: torch.load(
+                path, mmap=True
+            ),
+        }
+        return markdown(["Bare operation", "ms"], [[k, ms(median(f))] for k, f in works.items()])
+
+
 LARGE = [
     ("Trial with Gaussian noise", trial, "preallocated copies, `normal_`, foreach"),
     ("Gaussian init", init, "`normal_`"),
@@ -192,6 +220,7 @@ def tables(folder, wanted):
             others += [[label, *(f"{t.ratio:.1f}x ({ms(t.ours)})" for t in rest)]] * bool(rest)
             print(*main[-1], *(others[-1][1:] if rest else ()), sep=" | ", flush=True)
     return {
+        "floors": floors(folder),
         "live": markdown(
             ["Work", "Peer", "Peer, ms", "retouch, ms", "Ratio", "Ratio in bf16"], main
         ),

@@ -115,7 +115,9 @@ def diff(
     html: Annotated[Path | None, typer.Option(help="Also write a page with a heat map.")] = None,
     key: Annotated[
         list[str] | None,
-        typer.Option(help="Which nested state dict to read; give it twice for A and B."),
+        typer.Option(
+            metavar="KEY", help="Which nested state dict to read; give it twice for A and B."
+        ),
     ] = None,
     every: All = False,
     force: Force = False,
@@ -147,16 +149,22 @@ def edit(
     out: Annotated[Path, _OUT],
     statements: Annotated[
         list[str] | None,
-        typer.Option("--set", help="'SELECTOR[index] op= formula', with w for the tensor itself."),
+        typer.Option(
+            "--set",
+            metavar="STATEMENT",
+            help="'SELECTOR[index] op= formula', with w for the tensor itself.",
+        ),
     ] = None,
     others: Annotated[
-        list[str] | None, typer.Option("--with", help="NAME=PATH: another checkpoint for formulas.")
+        list[str] | None,
+        typer.Option("--with", metavar="NAME=PATH", help="Another checkpoint for formulas."),
     ] = None,
     rename: Annotated[
-        list[str] | None, typer.Option(help="OLD=NEW, where {x} captures any text.")
+        list[str] | None, typer.Option(metavar="OLD=NEW", help="Rename; {x} captures any text.")
     ] = None,
     drop: Annotated[
-        list[str] | None, typer.Option(help="Leave out what this selector matches.")
+        list[str] | None,
+        typer.Option(metavar="SELECTOR", help="Leave out what this selector matches."),
     ] = None,
     dtype: Dtype = None,
     max_shard_size: Shard = None,

@@ -123,11 +123,7 @@ def _fingerprint(
         if isinstance(leaf, Const):
             parts.append(type(leaf.value).__name__)
             numbers.append(leaf.value)
-        elif (
-            isinstance(leaf, Ref)
-            and not leaf.view.index
-            and not (leaf.written and leaf.written.writes)
-        ):
+        elif isinstance(leaf, Ref) and not leaf.view.index and leaf.written.quiet:
             parts.append((leaf.view.store.serial(known), leaf.view.name_set))
         else:
             return None, []

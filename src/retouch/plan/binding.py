@@ -56,7 +56,7 @@ class Binder:
 
     def _check_fresh(self) -> None:
         for ref, listing in self.listings.items():
-            if ref.written and ref.written.writes:
+            if ref.written and not ref.written.quiet:
                 if stale := ref.written.saw(ref.view.slots(listing)):
                     raise RetouchValueError(
                         f"nothing was written: the formula reads {brief(s.name for s in stale)}, "

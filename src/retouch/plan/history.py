@@ -1,5 +1,6 @@
 """Tells formulas and held tensors what retouch has written since they were made."""
 
+import itertools
 import weakref
 from collections.abc import Hashable, Iterable
 
@@ -7,7 +8,10 @@ from retouch.stores.slot import Slot
 
 Marks = frozenset[Hashable]
 
-_watches: dict[int, "weakref.ref[Watch]"] = {}
+_clock = itertools.count(1)
+_latest = [0]  # the time of the last write
+_written: dict[Marks, int] = {}  # when each set of tensors was last written
+_watching: dict[int, "weakref.ref[Watch]"] = {}  # by the time each began
 
 
 def marks_of(slots: Iterable[Slot]) -> Marks:
@@ -20,25 +24,34 @@ def marks_of(slots: Iterable[Slot]) -> Marks:
 
 
 class Watch:
-    """Collects the marks of every write made while it lives."""
+    """Knows of every write made since it was created."""
 
-    __slots__ = ("__weakref__", "writes")
+    __slots__ = ("__weakref__", "since")
 
     def __init__(self) -> None:
-        self.writes: list[Marks] = []
-        key = id(self)
-        _watches[key] = weakref.ref(self, lambda _, forget=_watches.pop: forget(key, None))  # type: ignore[misc]
+        self.since = since = next(_clock)
+        forget = _watching.pop
+        _watching[since] = weakref.ref(self, lambda _: forget(since, None))
+
+    @property
+    def quiet(self) -> bool:
+        """Whether nothing at all has been written."""
+        return _latest[0] < self.since
 
     def saw(self, slots: Iterable[Slot]) -> list[Slot]:
         """Those of `slots` that were written."""
-        written = frozenset().union(*self.writes)
-        return [slot for slot in slots if written and not written.isdisjoint(marks_of([slot]))]
+        if self.quiet:
+            return []
+        later = [marks for marks, time in _written.copy().items() if time > self.since]
+        written = later[0] if len(later) == 1 else frozenset().union(*later)
+        return [slot for slot in slots if not written.isdisjoint(marks_of([slot]))]
 
 
 def record(marks: Marks) -> None:
-    """Tell every watch of a write."""
-    for reference in list(_watches.values()):
-        if (watch := reference()) is not None:
-            watch.writes.append(marks)
-            if len(watch.writes) > 64:
-                watch.writes = [frozenset().union(*watch.writes)]
+    """Note a write, and now and then forget those that no watch can ask about."""
+    _latest[0] = _written[marks] = now = next(_clock)
+    if len(_written) % 16 == 0:
+        oldest = min(_watching.copy(), default=now)
+        for old, time in _written.copy().items():
+            if time < oldest:
+                _written.pop(old, None)

@@ -77,7 +77,8 @@ class Report(Tabular):
         """Tensors grouped by pattern; a long run with nothing special to say takes one line."""
         groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
         for row in self.rows:
-            groups.setdefault((row.status, row.notes), []).append(row.name)
+            if row.status != "unresolved":  # a plan's problems name those
+                groups.setdefault((row.status, row.notes), []).append(row.name)
         for name, why in self.unused.items():
             groups.setdefault(("unused", (why,)), []).append(name)
         lines = []

@@ -115,7 +115,7 @@ def _listed(selector: Any) -> list[Any]:
 
 
 def _names(side: Any) -> Names:
-    if isinstance(side, str):
+    if isinstance(side, str) and side:
         return side
     if isinstance(side, list | tuple) and side and all(isinstance(name, str) for name in side):
         return tuple(side) if len(side) > 1 else str(side[0])
@@ -133,7 +133,10 @@ def _toml(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{ " + ", ".join(f"{k} = {_toml(v)}" for k, v in value.items()) + " }"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
+        items = list(map(_toml, value))
+        if sum(map(len, items)) > 70 and all(isinstance(item, str) for item in value):
+            return "[\n" + "".join(f"    {item},\n" for item in items) + "]"
+        return f"[{', '.join(items)}]"
     return quote(value) if isinstance(value, str) else str(value).lower()
 
 
@@ -153,8 +156,9 @@ def read_rules(path: str | os.PathLike[str]) -> Rules:
 
 
 def _parse(table: dict[str, Any]) -> Rules:
-    if table.pop("version", VERSION) != VERSION:
-        raise ValueError(f"this retouch reads version {VERSION}; upgrade it.")
+    if (version := table.pop("version", VERSION)) != VERSION:
+        fix = "upgrade retouch" if isinstance(version, int) else "write it without quotes"
+        raise ValueError(f"its version is {version!r:.20}, not the number {VERSION}; {fix}.")
     known = [item.name for item in fields(Rules)]
     if unknown := [name for name in table if name not in known]:
         raise ValueError(f"{quote(unknown[0])} is not one of {', '.join(known)}.")
