@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("engine")
 SAME_SPELLING = {
     "arithmetic": lambda a, b: (2 - a) * b / (1 + b**2) + -a,
     "powers": lambda a, b: abs(a) ** 0.5 + abs(b) ** 1.5 + 2**a + abs(a) ** b,
-    "clamp": lambda a, b: a.clamp(-0.5, 0.5) + a.clamp(None, b) + b.sign(),
+    "clamp": lambda a, b: a.clamp(-0.5, 0.5) + a.clamp(max=b) + b.sign(),
     "masks": lambda a, b: a * ((a > 0) & ~(b <= 0) | (a == b)) + (a != b) * b,
     "statistics": lambda a, b: (a - a.mean()) / a.std() + (a - b).norm() * b.quantile(0.3),
     "scalars": lambda a, b: np.float32(2) * a + torch.tensor(3.0) * b + True,
@@ -169,7 +169,7 @@ def test_buffers_follow_a_mean_and_equal_ones_stay_as_they_are():
     for each in model, other:
         each.register_buffer("mask", torch.tensor([float("-inf"), 0.1]))
     w, source = rt.weights(model), rt.weights(other)
-    for share in 0.25, 0.5, 0.3, 1.5, 0.0, 1.0:
+    for share in 0.25, torch.tensor(0.5), 0.3, 1.5, 0.0, 1.0:
         mean = model[1].running_mean.lerp(other[1].running_mean, share if share <= 1 else 0)
         w += share * (source - w)
         torch.testing.assert_close(model[1].running_mean, mean)

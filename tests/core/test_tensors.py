@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from helpers import mlp, refused
@@ -22,6 +23,9 @@ EDITS = {
     "out": lambda t: torch.add(t, 1, out=t),
     "init": lambda t: nn.init.constant_(t, 0.5),
     "foreach": lambda t: torch._foreach_mul_([t[:2], t[2:]], 2),
+    "operator": lambda t: torch.ops.aten.add_.Tensor(t, 1),
+    "keyword view": lambda t: torch.t(input=t).mul_(2),
+    "optimizer": lambda t: (t.requires_grad_().sum().backward(), torch.optim.SGD([t], 0.1).step()),
     "inplace flag": lambda t: nn.functional.elu(t, inplace=True),
 }
 
@@ -47,6 +51,7 @@ def test_results_are_plain_tensors():
 def test_it_can_become_a_parameter():
     layer = nn.Linear(4, 6)
     layer.weight = nn.Parameter(rt.weights(mlp())["0.weight"])
+    assert type(layer.weight) is nn.Parameter
     before = layer.weight.detach().clone()
     layer(torch.ones(4)).sum().backward()
     torch.optim.SGD(layer.parameters(), lr=1).step()
@@ -85,3 +90,27 @@ def test_a_held_tensor_is_not_mistaken_for_a_copy():
     w *= 2
     with refused(model, r"\.clone\(\)"):
         w["0.bias"] = old
+
+
+def test_a_dict_of_live_tensors_does_not_pass_for_a_copy():
+    model = mlp()
+    w = rt.weights(model)
+    old = dict(w)
+    w += 1
+    with refused(model, r"\.clone\(\)"):
+        w[...] = old
+    formula = w.each["2.weight"].at[0] + w["0.bias"]
+    w["0.bias"] = 7
+    with refused(model, "wrote after"):
+        w.each["2.weight"].at[0] = formula
+
+
+def test_a_held_copy_of_a_computed_weight_is_written_again_after_training():
+    layer = parametrizations.weight_norm(nn.Linear(4, 4))
+    w = rt.weights(layer)
+    held = w["weight"]
+    held[0] = np.ones(4)
+    layer(torch.ones(4)).sum().backward()
+    torch.optim.SGD(layer.parameters(), 0.1).step()
+    w["weight"] = held
+    torch.testing.assert_close(layer.weight, held.clone())

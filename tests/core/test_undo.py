@@ -1,11 +1,13 @@
 """Snapshots, trials and diffs."""
 
 import math
+import weakref
 
 import pytest
 import torch
 from helpers import Tied, mlp, normed, refused, state, unchanged
 from torch import nn
+from torch.nn.utils import prune
 
 import retouch as rt
 from retouch.engines import reference
@@ -210,3 +212,106 @@ def test_init_materialises_a_meta_model():
     assert model.head.weight is model.emb.weight is parameter
     assert model(torch.tensor(0)).tolist() == [5] * 7
     assert parameter.requires_grad
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda t: t.share_memory_(),
+        lambda t: t.resize_(99_999),
+        lambda t: t.untyped_storage().resize_(0),
+    ],
+)
+def test_a_trial_follows_a_storage_that_is_reallocated(move, engine):
+    model = normed()
+    with unchanged(model), rt.trial(model) as w:
+        w += 1
+        model[1].running_mean += 1
+        move(model[1].running_mean)
+        _ = [torch.full((6,), 7.0) for _ in range(100)]  # these take the freed memory
+
+
+def test_a_snapshot_follows_a_tensor_that_is_shared_with_another_process(engine):
+    model = mlp()
+    w, snap = rt.weights(model), rt.snapshot(model)
+    with unchanged(model):
+        for _ in range(3):
+            w[...] = snap
+            snap["0.bias"].share_memory_()
+            _ = [torch.full((6,), 7.0) for _ in range(100)]
+        w[...] = snap
+
+
+def shadow(model):
+    doubled = model[0].weight * 2
+    del model[0].weight
+    model[0].weight = doubled
+
+
+def rename(model):
+    model.add_module("last", model[2])
+    delattr(model, "2")
+
+
+def widen(model):
+    model[2].bias.data, model[2].out_features = torch.zeros(9), 9
+
+
+@pytest.mark.parametrize(
+    "change", [shadow, rename, widen, lambda m: m.pop(2), lambda m: m.requires_grad_(False)]
+)
+def test_a_trial_undoes_changes_of_structure(change):
+    model, x = mlp(), torch.ones(4)
+    w, text, expected = rt.weights(model), repr(model), model(x)
+    for target in (model,) if change in (rename, widen) else (model, w.each["*"]):
+        with unchanged(model), rt.trial(target):
+            w *= 2
+            change(model)
+            assert list(w) == list(model.state_dict())
+        assert torch.equal(model(x), expected)
+        assert repr(model) == text
+        assert all(p.requires_grad for p in model.parameters())
+
+
+def test_trials_of_a_snapshot_and_of_gradients():
+    layer = prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.2)
+    snap, expected = rt.snapshot(layer), layer(torch.ones(4))
+    with rt.trial(snap):
+        snap *= 2
+    prune.l1_unstructured(layer, "weight", 0.5)
+    rt.weights(layer)[...] = snap
+    assert torch.equal(layer(torch.ones(4)), expected)
+    layer(torch.ones(4)).sum().backward()
+    with rt.trial(rt.weights(layer).grad.each[layer]) as gradients:
+        gradients *= 3
+        layer.zero_grad()
+    assert layer.bias.grad.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (lambda t: t.fill_(4) * 0.5, [[2, 2], [2, 2]]),
+        (lambda t: 3.0, [[3, 3], [3, 3]]),
+        (lambda t: t.T, [[0, 2], [1, 3]]),
+        (lambda t: t.T.copy_(torch.ones(2, 2).triu()), [[1, 0], [1, 1]]),
+        (lambda t: t[0, :1].zero_(), [[0, 1], [2, 3]]),
+        (lambda t: t.fill_(1).norm(), [[1, 1], [1, 1]]),
+    ],
+)
+def test_an_init_function_may_write_or_return_its_result(rule, expected):
+    tensor = torch.arange(4.0).view(2, 2)
+    rt.init(tensor, {"*": rule})
+    assert tensor.tolist() == expected
+
+
+def test_materialising_is_all_or_nothing_and_takes_recurrent_layers():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(2, 2), nn.LSTM(2, 2))
+    held = weakref.ref(model[1].bias_hh_l0)
+    with pytest.raises(rt.RetouchError, match="still refers"):
+        rt.init(model, {"*": 0}, device="cpu")
+    assert all(p.is_meta for p in model.parameters())
+    del held
+    rt.init(model, {"*": 0}, device="cpu")
+    assert not model(torch.ones(3, 2))[0].any()

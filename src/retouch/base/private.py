@@ -3,7 +3,8 @@
 import io
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -31,6 +32,7 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 # The keys of a module's `__dict__`, for pickled modules whose class is not at hand.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 NON_PERSISTENT = "_non_persistent_buffers_set"
+IS_PARAMETER = "_is_param"  # what nn.Parameter sets on a tensor subclass, in place of wrapping it
 EXTRA_STATE = "_extra_state"
 PACKED = "_packed_params"
 # Children through which wrappers hold the module they wrap.
@@ -112,3 +114,15 @@ def versions_in(state: object) -> dict[str, Any]:
     """The modules' versions that a state dict carries."""
     found = getattr(state, "_metadata", None)
     return found if isinstance(found, dict) else {}
+
+
+@contextmanager
+def without_weak_references(layers: Sequence[nn.RNNBase]) -> Iterator[None]:
+    """Recurrent layers refer weakly to their weights, which stops `swap_tensors`."""
+    for layer in layers:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._init_flat_weights()

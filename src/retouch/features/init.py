@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from retouch.base.errors import Problems, RetouchTypeError
 from retouch.base.names import as_selector, compress, count
@@ -14,18 +14,16 @@ from retouch.base.seeding import seeded
 from retouch.base.tables import Table, Tabular
 from retouch.engines.distance import differing
 from retouch.engines.noise import derive
+from retouch.features.materialising import adopt, stand_ins
 from retouch.formula.nodes import Program
 from retouch.plan.alignment import Alignment
 from retouch.plan.assignment import uncovered
 from retouch.plan.binding import Binder, result_value
 from retouch.plan.view import View
 from retouch.plan.write import Entry, Write
-from retouch.stores.memory import Memory, empty
+from retouch.stores.memory import Memory, Ranges
 from retouch.stores.regions import region
 from retouch.stores.slot import Slot
-from retouch.stores.slots.plain import Plain
-from retouch.stores.slots.refused import Absent
-from retouch.stores.store import Listing
 from retouch.stores.values import Value
 from retouch.views.formula import Arithmetic, checked_seed, node_of
 from retouch.views.weights import select, view_of
@@ -69,7 +67,7 @@ def init(
     seed = None if seed is None else checked_seed(seed)
     view = view_of(model)
     listing, problems = view.store.listing(), Problems()
-    fresh = _materialised(view, listing, device)
+    fresh = {} if device is None else stand_ins(view, listing, torch.device(device))
     taken: set[str] = set()
     entries: list[Entry] = []
     for selector, rule in reversed(pairs):
@@ -78,8 +76,8 @@ def init(
         if isinstance(rule, Program):
             alignment = Alignment(part, listing, Binder(rule, seed), problems)
             slots = [slot for slot in slots if alignment.operands(slot) is not None]
-            stand_ins = [fresh.get(listing.first_name(slot), slot) for slot in slots]
-            entries += alignment.entries(uncovered(stand_ins, part, listing, rule))
+            targets = [fresh.get(listing.first_name(slot), slot) for slot in slots]
+            entries += alignment.entries(uncovered(targets, part, listing, rule))
         else:
             mixed = not all(slot.buffer for slot in part.slots(listing))
             slots = listing.distinct(slot for slot in slots if not (mixed and slot.buffer))
@@ -96,8 +94,7 @@ def init(
         if name not in taken:
             problems.add(_UNDEFINED, name, "", lambda names: f"Add rules for {as_selector(names)}.")
     Write(view.store, listing, entries, problems).commit("initialised")
-    for name, stand_in in fresh.items():
-        _adopt(listing.all[name], stand_in.memory.tensor)
+    adopt(listing, fresh)
     names = {slot.name: listing.first_name(slot) in taken for slot in view.slots(listing)}
     return InitReport([n for n in names if names[n]], [n for n in names if not names[n]])
 
@@ -123,27 +120,6 @@ def _pairs(rules: Any) -> list[tuple[Any, Any]]:
         ) from None
 
 
-def _materialised(view: View, listing: Listing, device: Any) -> dict[str, Plain]:
-    """New memory for each meta tensor, which the model adopts only once all is written."""
-    fresh = {}
-    for slot in listing.distinct(view.slots(listing)) if device is not None else ():
-        offloaded = slot.site and hasattr(slot.site.module, "_hf_hook")
-        if isinstance(slot, Absent) and slot.held.is_meta and not offloaded:
-            name = listing.first_name(slot)
-            tensor = empty((slot.value.shape, slot.value.dtype, torch.device(device), None))
-            fresh[name] = Plain(name, tensor, slot.buffer)
-    return fresh
-
-
-def _adopt(slot: Slot, tensor: Tensor) -> None:
-    """Swap contents, so that the Parameter object, its ties and its attributes all stay."""
-    assert isinstance(slot, Absent)
-    held = slot.held
-    new = nn.Parameter(tensor, held.requires_grad) if isinstance(held, nn.Parameter) else tensor
-    vars(new).update(vars(held))
-    torch.utils.swap_tensors(held, new)
-
-
 def _call(
     function: Callable[[Tensor], Any], slot: Slot, part: View, seed: int | None, name: str
 ) -> Value:
@@ -154,11 +130,15 @@ def _call(
         if seed is not None:
             stack.enter_context(seeded(derive(seed, name), copy.device))
         result = function(copy)
-        separate = (
-            isinstance(result, Tensor)
-            and not Memory(copy).address <= result.data_ptr() < Memory(copy).end
-        )
-        # A function such as torch.randn_like returns its result instead of writing it.
-        if separate and copy.numel() and not differing([(Memory(copy), old)])[0]:
-            return result_value(result, f"the rule for {name}")
-    return Memory(copy)
+        changed = differing([(Memory(copy), old)])[0]
+        is_view = isinstance(result, Tensor) and Ranges([Memory(copy)]).overlaps(Memory(result))
+        whole = getattr(result, "shape", None) == copy.shape
+        # A rule such as `torch.randn_like` or `lambda t: t.normal_() * 0.02` returns its result.
+        if result is None or (is_view and (changed or not whole)) or (changed and not whole):
+            return Memory(copy)
+        if isinstance(result, Arithmetic):
+            result.as_node()
+            raise RetouchTypeError(
+                f"the rule for {name} returned a formula; make that the rule itself."
+            )
+        return result_value(result, f"the rule for {name}")

@@ -136,7 +136,7 @@ def _raw_form(results: Results, slot: Slot, value: Value) -> Iterator[tuple[Slot
     """A computed weight as the raw tensors that `load_state_dict` expects."""
     whole = results.first.view.index is None
     if isinstance(slot, Refused) or not (
-        slot.raws and whole and (results.program.is_copy or isinstance(slot, Computed))
+        slot.raws_hold() and whole and (results.program.is_copy or isinstance(slot, Computed))
     ):
         yield slot, value
         return

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from retouch.base.errors import RetouchTypeError
+from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.engines import dispatch
 from retouch.formula.nodes import Program, Ref
 from retouch.plan.results import Results
@@ -52,9 +52,14 @@ def snapshot(
     False
     """
     results = Results(program_of(source), checked_dtype(dtype), saving=False)
+    if device is not None and torch.device(device).type == "meta":
+        raise RetouchValueError("a snapshot on the meta device would hold no values.")
     copier = _Copier(results, device)
     slots = [copier.slot(slot, value) for slot, value in results.all("copied")]
     dispatch.run(list(copier.copies.values()), copier.values)
+    for slot in slots:
+        if slot.raws:
+            slot.seal()
     store = SnapshotStore(slots, results.binder.on_gradients, results.first.view.store)
     return Weights(View(store))
 
@@ -67,7 +72,7 @@ class _Copier:
         self.copies: dict[tuple[str, int], Memory] = {}
         self.values: list[Value] = []
 
-    def slot(self, original: Slot, value: Value) -> Slot:
+    def slot(self, original: Slot, value: Value) -> Copied:
         results = self.results
         key = results.listing.first_name(original), id(value)
         if key not in self.copies:
@@ -79,7 +84,7 @@ class _Copier:
             )
             self.values.append(value)
         made = Copied(original, self.copies[key])
-        if original.raws and results.program.is_copy and not results.first.view.index:
+        if original.raws_hold() and results.program.is_copy and not results.first.view.index:
             if all(results.copy_of(raw).dtype == raw.value.dtype for raw in original.leaves()):
                 made.form = original.form
                 made.raws = {

@@ -26,6 +26,7 @@ class Given(Node):
     """One tensor, the same for every name."""
 
     value: Any
+    written: Any = None
 
 
 @dataclass(eq=False)

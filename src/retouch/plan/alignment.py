@@ -47,7 +47,7 @@ class Alignment:
         for slot in slots:
             if self._copy and slot.raws and (raws := self._raw_copy(slot)):
                 entries += raws
-                self.binder.read_values = True  # a snapshot drops its raw tensors once it is edited
+                self.binder.read_values = True  # a snapshot's raw tensors lapse when it is edited
             elif (found := self.operands(slot)) is not None and not self._repeats(slot, found):
                 if entry := self.entry(slot, found):
                     entries.append(entry)

@@ -55,9 +55,13 @@ class Binder:
         self._check_fresh()
 
     def _check_fresh(self) -> None:
-        for ref, listing in self.listings.items():
-            if ref.written and not ref.written.quiet:
-                if stale := ref.written.saw(ref.view.slots(listing)):
+        for node in self.program.everything:
+            if isinstance(node, Ref | Given) and node.written and not node.written.quiet:
+                if isinstance(node, Ref):
+                    slots = node.view.slots(self.listings[node])
+                else:
+                    slots = [loose_slot("a tensor", node.value)]
+                if stale := node.written.saw(slots):
                     raise RetouchValueError(
                         f"nothing was written: the formula reads {brief(s.name for s in stale)}, "
                         "which retouch wrote after the formula was built. Build it again for the "

@@ -15,7 +15,7 @@ from retouch.engines.distance import comparison, differing
 from retouch.plan.view import View
 from retouch.plan.write import Prepared
 from retouch.stores.memory import Memory, empty, layout_of, new_bytes, view
-from retouch.stores.regions import region
+from retouch.stores.regions import Index, region
 from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import Plain
 from retouch.stores.slots.refused import Absent, Refused, opaque
@@ -42,24 +42,22 @@ class Saved:
         self.store = store = part.store
         self._listing = listing = store.listing()
         self._bindings: list[Callable[[], None]] = []
-        self._held: list[tuple[Plain, Memory]] = []
-        self._slots: list[Slot] = []
-        self._live: list[Value] = []
-        self._seen: set[object] = set()
+        self._held: list[tuple[Plain, Memory, bool]] = []  # with `requires_grad`
+        self._parts: dict[object, tuple[Slot, Memory, Index | None]] = {}  # each copied once
         whole = part.names is None and part.index is None
         slots = list(listing.all.values()) if whole else part.slots(listing)
         self._bindings.append(store.bindings(None if whole else slots))
         for slot in slots:
             if not (skip_absent and isinstance(slot, Absent)):
-                self._note(slot, part)
+                self._note(slot, part.index)
         self._block: Tensor | None = None
-        self._copies = self._allocate(self._live)
-        dispatch.run(self._copies, self._live)
+        live = self._live()
+        self._copies = self._allocate(live)
+        dispatch.run(self._copies, live)
         self._was_frozen = self._frozen()
-        self._compare = comparison(list(zip(self._live, self._copies, strict=True)))
-        self._last: tuple[list[int], Prepared] | None = None  # a sweep restores the same again
+        self._prepare(live)
 
-    def _note(self, slot: Slot, part: View) -> None:
+    def _note(self, slot: Slot, index: Index | None) -> None:
         for leaf in (slot,) if slot.memory else slot.leaves():
             if leaf.site and leaf.site.refusal is SHARDED:
                 raise RetouchValueError(f"cannot save {leaf.name} for a trial: {SHARDED}.")
@@ -67,18 +65,38 @@ class Saved:
                 leaf.source()
             if isinstance(leaf, Refused):
                 self._bindings.append(partial(_copy_back, leaf.held, leaf.held.detach().clone()))
-            elif leaf.memory is None or self.store.deferred:
-                continue
-            else:
+            elif leaf.memory is not None:
                 # Detached, so that it still leads to this memory after `model.to(...)`.
-                memory = leaf.memory.pinned()
+                memory = Memory(leaf.memory.load())
                 if isinstance(leaf, Plain):
-                    self._held.append((leaf, memory))
-                live = region(leaf.name, memory, part.index if leaf is slot else None)
-                if live.identity not in self._seen:
-                    self._seen.add(live.identity)
-                    self._slots.append(leaf)
-                    self._live.append(live)
+                    self._held.append((leaf, memory, leaf.held.requires_grad))
+                self._parts.setdefault(
+                    memory.identity, (leaf, memory, index if leaf is slot else None)
+                )
+
+    def _live(self) -> list[Value]:
+        return [region(slot.name, memory, index) for slot, memory, index in self._parts.values()]
+
+    def _prepare(self, live: list[Value]) -> None:
+        self._targets = live
+        self._compare = comparison(list(zip(live, self._copies, strict=True)))
+        self._last: tuple[list[int], Prepared] | None = None  # a sweep restores the same again
+
+    def _follow_storages(self) -> None:
+        """`resize_` and `share_memory_` move a storage's bytes, and free the address we hold."""
+        for key, (slot, memory, index) in self._parts.items():
+            tensor = memory.tensor
+            if memory.has_moved():
+                needed = (
+                    int(tensor.storage_offset()) * tensor.itemsize + memory.end - memory.address
+                )
+                if tensor.untyped_storage().nbytes() < needed:
+                    tensor.untyped_storage().resize_(needed)
+                self._parts[key] = slot, Memory(tensor), index
+                self._targets = []
+        if self._parts and not self._targets:
+            self._listing = self.store.listing()
+            self._prepare(self._live())
 
     def _allocate(self, values: Sequence[Value]) -> list[Value]:
         layouts = [layout_of(value) for value in values]
@@ -101,11 +119,11 @@ class Saved:
 
     def _frozen(self) -> set[str]:
         used = private.freezing_was_used()
-        return {slot.name for slot, _ in self._held if used and private.is_frozen(slot.held)}
+        return {slot.name for slot, *_ in self._held if used and private.is_frozen(slot.held)}
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether this tensor object is among those saved."""
-        return any(slot.held is tensor for slot, _ in self._held)
+        return any(slot.held is tensor for slot, *_ in self._held)
 
     def restore(self) -> None:
         """Put everything back. Ctrl-C waits until that is done."""
@@ -120,17 +138,27 @@ class Saved:
             raise interrupt
 
     def _restore(self, everything: bool) -> None:
-        for put_back in self._bindings:
-            put_back()
-        moved = [slot for slot, memory in self._held if _repoint(slot.held, memory)]
+        try:
+            for put_back in self._bindings:
+                put_back()
+        finally:
+            self._restore_values(everything)
+
+    def _restore_values(self, everything: bool) -> None:
+        moved = [slot for slot, memory, _ in self._held if _repoint(slot.held, memory)]
+        for slot, _, trainable in self._held:
+            if slot.held.requires_grad != trainable and slot.held.is_leaf:
+                slot.held.requires_grad_(trainable)
+        self._follow_storages()
         # Version counters miss `.data` and fused optimizers, so only the bytes can tell.
         changed = [i for i, flag in enumerate(self._compare()) if flag or everything]
         if not (changed or moved):
             return
         if moved or self._last is None or self._last[0] != changed:
             listing = self.store.listing() if self._listing.computed else self._listing
-            pairs = [self._live[i] for i in changed], [self._copies[i] for i in changed]
-            slots = [*(self._slots[i] for i in changed), *moved]
+            pairs = [self._targets[i] for i in changed], [self._copies[i] for i in changed]
+            parts = list(self._parts.values())
+            slots = [*(parts[i][0] for i in changed), *moved]
             self._last = changed, Prepared(listing, slots, dispatch.prepare(*pairs))
         self._last[1].run()
         if self._frozen() - self._was_frozen and changed:
@@ -139,8 +167,8 @@ class Saved:
     def release(self) -> None:
         """Give the memory up; nothing can be restored after this."""
         block, self._block = self._block, None
-        self._copies, self._live, self._held, self._bindings = [], [], [], []
-        self._compare, self._last = list, None
+        self._copies, self._parts, self._held, self._bindings = [], {}, [], []
+        self._prepare([])
         if block is not None:
             spare = _spare_blocks(self.store.anchor)
             spare[:] = [max([block, *spare], key=len)]

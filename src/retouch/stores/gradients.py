@@ -1,6 +1,6 @@
 """The gradients of another store's raw parameters."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from itertools import compress
 
@@ -35,9 +35,21 @@ class GradientStore(Store):
     def listing(self) -> Listing:
         """The gradients that exist now."""
         pairs = ((raw, raw.held.grad) for raw in self._parameters(self.parent.listing()))
-        return Listing(
-            _Gradient.of(raw, gradient) for raw, gradient in pairs if gradient is not None
-        )
+        return Listing(_slot(raw, gradient) for raw, gradient in pairs if gradient is not None)
+
+    def bindings(self, slots: Sequence[Slot] | None) -> Callable[[], None]:
+        """Note which tensor is each parameter's gradient."""
+        names = None if slots is None else {slot.name for slot in slots}
+        chosen = [
+            s for s in self._parameters(self.parent.listing()) if not names or s.name in names
+        ]
+        pairs = [(slot.held, slot.held.grad) for slot in chosen]
+
+        def restore() -> None:
+            for parameter, gradient in pairs:
+                parameter.grad = gradient
+
+        return restore
 
     def serial(self, known: dict[Store, Listing]) -> int:
         """Stays the same while the gradients lie at the same addresses, step after step."""
@@ -59,21 +71,12 @@ class GradientStore(Store):
 
 
 class _Gradient(Plain):
-    owner: Slot
-
-    @classmethod
-    def of(cls, owner: Slot, gradient: Tensor) -> Slot:
-        if type(gradient) is not Tensor or gradient.is_sparse or not gradient.is_contiguous():
-            slot = slot_for(owner.name, gradient, False)
-            if type(slot) is not Plain:
-                return slot
-        made = cls(owner.name, gradient, False)
-        made.owner = owner
-        return made
-
-    @property
-    def owner_type(self) -> type | None:
-        return self.owner.owner_type
-
     def refusal(self) -> str | None:
-        return None
+        return None  # whatever stops a write to the parameter does not concern its gradient
+
+
+def _slot(owner: Slot, gradient: Tensor) -> Slot:
+    slot = slot_for(owner.name, gradient, False, owner.site, owner.attribute)
+    if type(slot) is Plain:
+        slot.__class__ = _Gradient
+    return slot

@@ -58,9 +58,9 @@ class Memory(Value):
         """The tensor, detached."""
         return self.tensor.detach()
 
-    def pinned(self) -> "Memory":
-        """The same memory through a tensor object of its own, which nobody else can repoint."""
-        return Memory(self.tensor.detach())
+    def has_moved(self) -> bool:
+        """Whether the tensor's bytes are no longer at `address`."""
+        return (self.tensor.data_ptr() if self.direct else _address(self.tensor)) != self.address
 
 
 def _address(tensor: Tensor) -> int:

@@ -107,6 +107,7 @@ class _Scan:
         self.sites: list[Site] = []
         self.stable = True  # whether `still_true` can tell
         self._holders: list[dict[str, Any]] = []
+        self._parents: list[nn.Module] = []
         slots: dict[str, Slot] = {}
         unusual = self._walk(root, slots)
         found = [slot for site in unusual for find in KINDS for slot in find(site, slots)]
@@ -122,6 +123,7 @@ class _Scan:
             self._empty = [holder for holder in self._holders if not holder]
             self._holders = list(filter(None, self._holders))
             self._contents = self._read_holders()
+            self._keys = list(chain.from_iterable(self._holders))
 
     def _walk(self, root: nn.Module, slots: dict[str, Slot]) -> list[Site]:
         roles: dict[type, tuple[Role, bool]] = {}
@@ -161,12 +163,15 @@ class _Scan:
             if is_packed or private.forward_pre_hooks_of(module) or "parametrizations" in children:
                 unusual.append(site)
             if children:
+                self._parents.append(module)
                 below = [child_site(site, role, *c) for c in children.items() if c[1] is not None]
                 stack += reversed(below)
         return unusual
 
     def _read_holders(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._holders)))
+        # Containers replace their whole table of children, so the tables themselves count too.
+        tables = map(private.children_of, self._parents)
+        return [*chain.from_iterable(map(dict.values, self._holders)), *tables]
 
     def still_true(self) -> bool:
         """Whether every module and tensor is still where the walk found it."""
@@ -174,6 +179,7 @@ class _Scan:
             return False
         now = self._read_holders()
         same = len(now) == len(self._contents) and all(map(is_, now, self._contents))
+        same = same and list(chain.from_iterable(self._holders)) == self._keys
         return same and self._unmoved(self._tensors)
 
 

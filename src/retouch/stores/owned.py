@@ -1,12 +1,14 @@
 """Snapshots: tensors that belong to retouch."""
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from retouch.stores.memory import Memory, empty, layout_of
+from retouch.stores.memory import Memory, bits, empty, layout_of
 from retouch.stores.slot import Slot
-from retouch.stores.store import Store
+from retouch.stores.store import Listing, Store
+from retouch.stores.values import Value
 
 
 class Copied(Slot):
@@ -14,7 +16,7 @@ class Copied(Slot):
 
     def __init__(self, like: Slot, memory: Memory) -> None:
         super().__init__(like.name, memory, like.buffer)
-        self.memory = memory
+        self.memory, self._checksum = memory, 0
         self.persistent, self.hidden = like.persistent, like.hidden
         self._key, self._owner_type = like.key, like.owner_type
 
@@ -32,9 +34,17 @@ class Copied(Slot):
         """A snapshot cannot recompute a weight from its raw tensors."""
         return "a snapshot keeps raw tensors only to restore them" if self.hidden else None
 
-    def refresh(self) -> None:
-        """Once the value is edited, the raw tensors no longer describe it."""
-        self.raws, self.form = {}, ""
+    def seal(self) -> None:
+        """Note the value that the raw tensors stand for."""
+        self._checksum = _checksum(self.value)
+
+    def raws_hold(self) -> bool:
+        """Once the value is edited, by any means, the raw tensors no longer describe it."""
+        return bool(self.raws) and self._checksum == _checksum(self.value)
+
+
+def _checksum(value: Value) -> int:
+    return zlib.crc32(bits(value.load()).contiguous().cpu().numpy().data)
 
 
 class SnapshotStore(Store):
@@ -43,7 +53,27 @@ class SnapshotStore(Store):
     def __init__(self, slots: Iterable[Slot], of_gradients: bool, source: Store) -> None:
         super().__init__(slots)
         self.of_gradients = of_gradients
+        self._checked: tuple[Listing | None, list[torch.Tensor], list[int]] = None, [], []
         self._metadata, self._companions = source.metadata(), source.companions_later()
+
+    def listing(self) -> Listing:
+        """The slots. Sharing a tensor with another process moves its bytes, so that is checked."""
+        listing = self._listing
+        if listing is not self._checked[0]:
+            memories = [slot.memory for slot in listing.all.values() if slot.memory]
+            self._checked = listing, [m.tensor for m in memories], [m.address for m in memories]
+        if list(map(torch.Tensor.data_ptr, self._checked[1])) != self._checked[2]:
+            stale = [s for s in listing.all.values() if s.memory and s.memory.has_moved()]
+            for slot in stale:
+                slot.value = slot.memory = Memory(slot.value.load())
+            if stale:
+                self.replace([])
+        return self._listing
+
+    def find(self, name: str) -> Slot | None:
+        """Check one tensor only, so that a loop over names stays linear."""
+        slot = self._listing.find(name)
+        return super().find(name) if slot and slot.memory and slot.memory.has_moved() else slot
 
     def metadata(self) -> dict[str, str]:
         """The source's."""

@@ -114,11 +114,18 @@ class Slot:
 
     def is_built_like(self, other: Slot) -> bool:
         """Whether equal raw tensors would give both slots the same value."""
-        return bool(self.raws) and (self.form, list(self.raws)) == (other.form, list(other.raws))
+        alike = (self.form, list(self.raws)) == (other.form, list(other.raws))
+        return alike and other.raws_hold()
+
+    def raws_hold(self) -> bool:
+        """Whether the slot has raw tensors, and they give its value."""
+        return bool(self.raws)
 
     def saved_as(self) -> Iterator[Slot]:
         """The slots that a state dict holds for this one."""
-        return self.leaves() if self.raws and "overlapping" not in self.form else iter([self])
+        return (
+            self.leaves() if self.raws_hold() and "overlapping" not in self.form else iter([self])
+        )
 
     def leaves(self) -> Iterator[Slot]:
         """The slots that hold this one's data: its raw tensors, or itself."""

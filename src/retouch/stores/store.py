@@ -143,7 +143,10 @@ class Store:
 
         def restore() -> None:
             if slots is None:
-                self._listing = before
+                # A new listing, since slots may have been repointed under plans made for the old.
+                self._listing = (
+                    Listing(before.all.values()) if self._listing is not before else before
+                )
             elif self._listing is not before:
                 self.replace(chosen)
 

@@ -17,6 +17,7 @@ from retouch.stores.slots import hooked, packed
 
 _SUFFIXES = ("", "_orig", "_mask", "_g", "_v", "_u")
 _CHAINS = "parametrizations"
+_MERGING = ("merged_adapters", "_caches")  # what a PEFT layer needs to unmerge
 
 
 def has_extra_state(module: nn.Module) -> bool:
@@ -48,17 +49,19 @@ def remember(sites: Sequence[Site] | None, slots: Sequence[Slot]) -> Callable[[]
     # The merged flag describes the base weight, so it goes back when that does.
     bases = [*(sites or ()), *(slot.site for slot in slots if slot.site)]
     layers: list[Any] = [s.lora.module for s in bases if s.lora and s.lora.name == s.name]
-    merged = [(layer, list(layer.merged_adapters)) for layer in layers]
+    merged = [(m, {k: copy.copy(v) for k, v in vars(m).items() if k in _MERGING}) for m in layers]
 
     def restore() -> None:
         for site in links.values():
             siblings = private.children_of(site.parent.module) if site.parent else None
-            if siblings is not None and siblings[site.child] is not site.module:
+            if siblings is not None and (
+                site.child not in siblings or siblings[site.child] is not site.module
+            ):
                 siblings[site.child] = site.module
         for state in states:
             state.restore()
-        for layer, adapters in merged:
-            layer.merged_adapters[:] = adapters
+        for layer, fields in merged:
+            vars(layer).update({key: copy.copy(value) for key, value in fields.items()})
 
     return restore
 
@@ -74,6 +77,7 @@ class _ModuleState:
         self.module, self.attributes, self.kind = module, attributes, type(module)
         self.holders = [dict(holder.items()) for holder in _holders(module)]
         self.fields = dict(vars(module))
+        self.shapes = _shapes(module) if attributes is None else None
         self.hooks = dict(private.forward_pre_hooks_of(module))
         self.state_hooks = [dict(hooks) for hooks in self._state_hooks()]
         self.non_persistent = set(private.non_persistent_of(module))
@@ -87,7 +91,12 @@ class _ModuleState:
 
     def restore(self) -> None:
         module = self.module
-        if self.chains or not all(map(_same, _holders(module), self.holders)):
+        rebuilt = not all(map(_same, _holders(module), self.holders))
+        if self.shapes is not None and (rebuilt or self.shapes != _shapes(module)):
+            # Sizes such as `out_features` were changed along with the tensors.
+            sizes = {k: v for k, v in self.fields.items() if type(v) in (int, tuple)}
+            vars(module).update(sizes)
+        if self.chains or rebuilt:
             self._restore_chains()
             self._restore_tensors()
         if packed.is_packed(self.kind):
@@ -133,6 +142,8 @@ class _ModuleState:
         _put_back(vars(module), self.fields, lambda key: key in computed.values())
         _put_back(parameters, self.holders[0], self._owns)
         _put_back(buffers, self.holders[1], self._owns)
+        for name in filter(self._owns, (*self.holders[0], *self.holders[1])):
+            vars(module).pop(name, None)  # a plain attribute would hide the restored tensor
         transient = private.non_persistent_of(module)
         transient -= {key for key in transient if self._owns(key)}
         transient |= set(filter(self._owns, self.non_persistent))
@@ -162,7 +173,12 @@ def saves_its_own_way(module: nn.Module) -> bool:
 
 
 def _same(now: dict[str, Any], before: dict[str, Any]) -> bool:
-    return len(now) == len(before) and all(map(is_, now.values(), before.values()))
+    return [*now.keys()] == [*before] and all(map(is_, now.values(), before.values()))
+
+
+def _shapes(module: nn.Module) -> list[object]:
+    tensors = private.parameters_of(module).values()
+    return [None if t is None or nn.parameter.is_lazy(t) else t.shape for t in tensors]
 
 
 def _put_back(now: dict[Any, Any], before: dict[Any, Any], owned: Callable[[Any], bool]) -> None:

@@ -40,7 +40,7 @@ def node_of(operand: Operand) -> Node:
     if isinstance(operand, numbers.Real):
         return Const(float(operand))
     if isinstance(operand, Tensor | np.ndarray):
-        return Given(operand)
+        return Given(operand, Watch())
     if isinstance(operand, Mapping):
         return Ref(View(MappingStore(operand)), Watch())
     if isinstance(operand, list | tuple):
@@ -70,7 +70,9 @@ def _binary(name: str, swap: bool = False) -> Callable[["Arithmetic", Operand], 
 
 def apply(name: str, *operands: Operand) -> "Formula":
     """One operation of the table."""
-    return Formula(Op(name, tuple([node_of(operand) for operand in operands])))
+    # A 0-d tensor is a number, so that a mean weighted by one is still known for a mean.
+    plain = [x.item() if isinstance(x, Tensor | np.ndarray) and not x.ndim else x for x in operands]
+    return Formula(Op(name, tuple([node_of(operand) for operand in plain])))
 
 
 class Arithmetic:
@@ -117,9 +119,11 @@ class Arithmetic:
         """-1, 0 or 1 for each element."""
         return apply("sign", self)
 
-    def clamp(self, lo: Operand = None, hi: Operand = None) -> "Formula":
-        """Each element limited to `lo` and `hi`, either of which may be left out."""
-        node = self.as_node()
+    def clamp(
+        self, lo: Operand = None, hi: Operand = None, *, min: Operand = None, max: Operand = None
+    ) -> "Formula":
+        """Each element limited to `lo` and `hi`, or in torch's words to `min` and `max`."""
+        node, lo, hi = self.as_node(), min if lo is None else lo, max if hi is None else hi
         if lo is None and hi is None:
             raise RetouchValueError("clamp needs lo, hi or both.")
         for bound, beyond in (lo, "lt"), (hi, "gt"):

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import quote
+from retouch.stores.mapping import as_tensor
 from retouch.views.formula import Arithmetic
 from retouch.views.handles import Handle
 from retouch.views.in_place import on_copies, set_item
@@ -34,12 +36,10 @@ class Guard(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        with private.without_subclass_dispatch():
-            # `nn.Parameter(w[name])` makes a guard a leaf of autograd, and then it is torch's.
-            tracked = any(item.requires_grad for item in _guards(args))
-            sets_data = name == "__set__" and getattr(func.__self__, "__name__", "") == "data"
-            if tracked or (name in _HARMLESS and not sets_data):
+        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
+        sets_data = name == "__set__" and getattr(func.__self__, "__name__", "") == "data"
+        if name in _HARMLESS and not sets_data:
+            with private.without_subclass_dispatch():
                 return func(*args, **kwargs)
         if sets_data:
             args[0][...] = args[1]
@@ -49,12 +49,21 @@ class Guard(Tensor):
             written += _guards(args[0] if args else next(iter(kwargs.values())))
         if written:
             return _write(func, name, args, kwargs, written)
+        given = _guards([*args, *kwargs.values()])
+        with private.without_subclass_dispatch():
+            if any(item.requires_grad for item in given):  # autograd must see the leaf itself
+                return func(*args, **kwargs)
         result = func(*_swap(args, _plain), **_swap(kwargs, _plain))
-        if not (args and isinstance(args[0], Guard)):
-            return result
-        if name in ("numpy", "__array__") and args[0].is_stand_in:
+        if name in ("numpy", "__array__") and given[0].is_stand_in:
             result.flags.writeable = False
-        return _guard_views(result, args[0].handle)
+        return _guard_views(result, given[0].handle) if given else result
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == private.IS_PARAMETER:  # `nn.Parameter(w[name])` must give a real one
+            vars(self).clear()
+            super().__setattr__("__class__", nn.Parameter)
+        else:
+            super().__setattr__(name, value)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain)
@@ -113,6 +122,8 @@ def _write(func: Any, name: str, args: Any, kwargs: Any, written: list[Guard]) -
     if name == "__setitem__" and isinstance(args[2], Arithmetic):
         args[2].as_node()
         raise RetouchValueError(f"write a formula with w.each[{quote(handle.name)}].at[...] = ...")
+    if name == "__setitem__" and isinstance(args[2], np.ndarray | list | tuple):
+        args = (*args[:2], as_tensor(np.array(args[2]))[0])
     if name == "__setitem__" and handle.is_memory_of(handle.slot()):
         return set_item(handle, *_swap(args, _plain))
 

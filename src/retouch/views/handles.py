@@ -7,6 +7,8 @@ from torch import Tensor
 
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import quote
+from retouch.engines.distance import differing
+from retouch.engines.expression import rounded
 from retouch.plan.history import Watch
 from retouch.plan.view import View
 from retouch.stores.memory import Memory, memories_in
@@ -63,7 +65,13 @@ class Handle:
         own = (self.view.origin, self.name, self.view.index) == (view.origin, slot.name, view.index)
         if own and self.own_write and part.is_set_to(self.tensor) and not self.watch.saw([slot]):
             self.own_write = False
-            return None
+            now = rounded(self.value(slot), part.shape, part.dtype)
+            if self.is_memory_of(slot) or not differing([(Memory(part), now)])[0]:
+                return None
+        return self.remembered(part)
+
+    def remembered(self, part: Tensor) -> Tensor:
+        """The values that `part` had when it was taken, or an error if those are gone."""
         source = self.slot()
         if not self.is_memory_of(source) or not self.watch.saw([source]):
             return part

@@ -39,7 +39,7 @@ def _checked(handle: Handle, entry: Entry, whole_floats: bool = False) -> Write:
 
 def set_item(handle: Handle, part: Tensor, key: Any, new: Any) -> None:
     """`part[key] = new` on live memory. It touches only the region, so a loop stays linear."""
-    index, typed_in = Index(key), isinstance(new, float | list | tuple)
+    index, typed_in = Index(key), isinstance(new, float)
     shape = index.shape(handle.name, part.shape)
     value = torch.as_tensor(new, dtype=torch.float64 if typed_in else None).detach()
     while value.ndim > len(shape) and value.shape[0] == 1:

@@ -74,7 +74,7 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
     def __setitem__(self, name: Any, value: Operand) -> None:
         if name is Ellipsis:
             if value is not self:
-                assign(self._view, Program(node_of(value)))
+                assign(self._view, _program(value))
             return
         node = node_of(value)
         slot = self._slot(name)
@@ -177,11 +177,20 @@ class Picker:
     def __setitem__(self, key: Any, value: Operand) -> None:
         # Python ends `w.each[s] *= 2` by assigning it back, when a predicate may differ.
         if not _was_picked(value, self._view, key):
-            node = node_of(value)
-            assign(self._pick(self._view, key), Program(node))
+            program = _program(value)
+            assign(self._pick(self._view, key), program)
 
     def __iter__(self) -> NoReturn:
         raise RetouchTypeError("use brackets: w.each[selector], w.at[index].")
+
+
+def _program(value: Operand) -> Program:
+    """A value to assign. Tensors from `dict(w)` are live, and must not pass for a saved copy."""
+    if isinstance(value, dict) and any(isinstance(t, Guard) for t in value.values()):
+        value = {
+            k: t.handle.remembered(t.plain) if isinstance(t, Guard) else t for k, t in value.items()
+        }
+    return Program(node_of(value))
 
 
 def _was_picked(value: object, view: View, key: object) -> bool:

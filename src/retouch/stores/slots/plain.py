@@ -59,6 +59,8 @@ def slot_for(
         slot = _unusual(name, tensor, buffer)
     elif (slot := Plain(name, tensor, buffer)).memory.strides and overlaps_itself(tensor):
         slot = _overlapping(slot)
+    elif slot.memory.address == 0 and slot.memory.end:
+        slot = Absent(name, tensor, tensor.shape, buffer, "its storage was freed; gather it first")
     if site is not None:
         slot.site, slot.attribute = site, attribute
     return slot

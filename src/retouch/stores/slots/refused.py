@@ -73,4 +73,4 @@ def opaque(tensor: Tensor) -> Value:
 
 def is_lazy(slot: Slot) -> bool:
     """Whether a slot belongs to a lazy module that has not run yet."""
-    return isinstance(slot, Absent) and not slot.held.is_meta
+    return isinstance(slot, Absent) and torch.nn.parameter.is_lazy(slot.held)
