@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from retouch import adapt
     from retouch.features.compare import compare
     from retouch.features.diff import diff
-    from retouch.features.freeze import freeze
+    from retouch.features.freezing.api import freeze
     from retouch.features.init import init
     from retouch.features.loading.api import fit, load
     from retouch.features.resize.api import resize
@@ -28,7 +28,7 @@ _HOMES = {
     "views.weights": "Weights weights",
     "features.compare": "compare",
     "features.diff": "diff",
-    "features.freeze": "freeze",
+    "features.freezing.api": "freeze",
     "features.init": "init",
     "features.loading.api": "fit load",
     "features.resize.api": "resize",

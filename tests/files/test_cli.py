@@ -132,6 +132,7 @@ def test_set(cli, statement, expected):
         "* == 0",
         "0.bias[9] = 0",
         "0.bias[w] = 0",
+        "0.bias[9:] = 0",
         "nothing = 0",
     ],
     ids=lambda text: text[:20],
@@ -149,6 +150,10 @@ def test_edits_apply_in_order_then_drop_then_rename(cli):
     assert sorted(saved) == ["0.bias", "0.weight", "head.bias", "head.weight"]
     assert (saved["0.bias"].tolist(), saved["0.bias"].dtype) == ([2, 1, 1, 1, 1, 1], torch.bfloat16)
     assert "--force" in cli(command, 2)
+    assert "1.* *= 2: 2 tensors" in cli("edit a.safetensors -o x --set '1.* *= 2' --dry-run")
+    torch.save({"a.w": torch.ones(1), "a._extra_state": {"n": 1}}, "extra.pt")
+    cli("edit extra.pt -o extra.pt --force --rename 'a.{p}=b.{p}'")
+    assert list(torch.load("extra.pt")) == ["b.w", "b._extra_state"]
     assert "overwrite" in cli("edit a.safetensors -o x --rename 0.bias=2.bias", 2)
     assert "no tensors" in cli("edit a.safetensors -o x --drop '*'", 2)
 
@@ -199,6 +204,8 @@ def test_quantized_tensors_are_not_scaled_or_merged(cli, tensors):
         "edit --dtype bf16",
     ):
         assert "quantized" in cli(f"{command} q.safetensors -o out", 2)
+    save_file({name: t.float() for name, t in tensors.items()}, "f.safetensors")
+    assert "quantized" in cli("edit f.safetensors -o out --with q=q.safetensors --set '* = q'", 2)
     cli("edit q.safetensors -o out --set 'norm.weight *= 2'")
     assert cli("diff q.safetensors out --json", 1)["changed"] == ["norm.weight"]
 
@@ -218,6 +225,7 @@ def test_fit_suggests_rules_and_follows_them(cli):
     assert not cli("fit source.safetensors target.safetensors --write-rules rules.toml --json", 1)[
         "ok"
     ]
+    assert "its own" in cli("fit a.safetensors b.safetensors -o x.pt --write-rules x.pt", 2)
     text = Path("rules.toml").read_text()
     assert 'keep = ["head"]' in text
     assert not rt.fit("source.safetensors", "target.safetensors", rules="rules.toml").ok

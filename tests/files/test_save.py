@@ -227,15 +227,15 @@ def test_replacing_a_folder_keeps_other_files_and_never_writes_through_links(tmp
 def test_a_kill_at_any_step_leaves_the_old_or_the_new_checkpoint_whole(old, new, tmp_path):
     python(
         """
-import itertools, os, shutil, sys, torch, retouch as rt
+import itertools, json, os, shutil, sys, torch, retouch as rt
 from pathlib import Path
 torch.set_num_threads(1)
 old, new = (int(limit) if limit != "None" else None for limit in sys.argv[1:])
 for name in "old", "new":
     rt.save({str(n): torch.randn(16) for n in range(4)}, name)
-    Path(name, "config.json").write_text(name)
+    Path(name, "config.json").write_text(json.dumps({"name": name}))
 def whole():
-    name = Path("out/config.json").read_text()
+    name = json.loads(Path("out/config.json").read_text())["name"]
     assert not rt.diff(name, "out")
     return name
 seen = []
@@ -320,3 +320,62 @@ def test_mistaken_arguments(path, options, message, tmp_path):
     with pytest.raises(rt.RetouchError, match=message):
         rt.save(mlp(), tmp_path / path, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_from_pretrained_gives_the_weights_that_were_saved(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = llama(tmp_path / "a", 0)
+    model.config.tie_word_embeddings = False  # the tie is now the user's own
+    average = rt.snapshot(model)
+    average *= 1.001
+    rt.save(average, tmp_path / "b")
+    loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "b")
+    assert not rt.diff(average, loaded.state_dict())
+    tuned = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(rt.RetouchError, match="merge_and_unload"):
+        rt.save(tuned, tmp_path / "c")
+    tuned.save_pretrained(tmp_path / "adapter")
+    rt.save(rt.weights(tmp_path / "adapter") * 2, tmp_path / "c")
+    names = sorted(path.name for path in (tmp_path / "c").iterdir())
+    assert names == ["adapter_config.json", "adapter_model.safetensors"]
+    for source, folder in (tuned.merge_and_unload(), "adapter"), (tmp_path / "c", "a"):
+        with pytest.raises(rt.RetouchError, match="files of another model"):
+            rt.save(source, tmp_path / folder)
+
+
+def test_another_models_tokenizer_is_not_left_beside_new_weights(tmp_path):
+    model = llama(tmp_path, 0)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    rt.save(model, tmp_path)
+    other = tf.GPT2Model(tf.GPT2Config(n_embd=2, n_head=1, n_layer=1))
+    with pytest.raises(rt.RetouchError, match=r"another model.*tokenizer\.json"):
+        rt.save(other, tmp_path)
+
+
+def test_a_diffusers_folder_keeps_its_file_name(tmp_path):
+    save_file({"x": X}, path := tmp_path / "diffusion_pytorch_model.safetensors")
+    rt.save(rt.weights(tmp_path) * 2, tmp_path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert torch.equal(load_file(path)["x"], X * 2)
+
+
+def test_a_file_that_holds_more_than_its_weights_is_not_replaced_by_them(tmp_path):
+    torch.save({"model": {"x": X}, "epoch": 3}, path := tmp_path / "a.pt")
+    with pytest.raises(rt.RetouchError, match="holds more"):
+        rt.save(rt.weights(path) * 2, path)
+    assert torch.load(path)["epoch"] == 3
+
+
+def test_a_draft_takes_any_number_of_edits_and_a_mean_keeps_the_first_integers(tmp_path):
+    rt.save({"x": torch.zeros(2), "order": torch.tensor([0, 1])}, path := tmp_path / "a.pt")
+    draft = rt.weights(path, draft=True)
+    for _ in range(300):
+        draft += 0 * draft + 1
+    rt.save(
+        0.5 * draft + 0.5 * rt.weights({"x": torch.zeros(2), "order": torch.tensor([1, 0])}), path
+    )
+    assert {k: v.tolist() for k, v in torch.load(path).items()} == {
+        "x": [150, 150],
+        "order": [0, 1],
+    }

@@ -147,3 +147,23 @@ def test_adapters_chain_and_a_function_is_staged():
         rt.load(model, mlp(), adapt={"2.bias": lambda s, t: t.zero_() + 1 / 0})
     with refused(model, r"overlap\(\)", TypeError):
         rt.load(model, mlp(), adapt=overlap)
+
+
+def test_a_text_table_with_an_offset_is_not_taken_for_an_image():
+    with refused(model := nn.Embedding(4098, 2), "not certain"):
+        rt.load(model, nn.Embedding(1026, 2), adapt=interpolate())
+
+
+def test_square_siblings_are_found_beside_a_split_and_inside_a_sequential():
+    layers = {name: nn.Linear(4, 4, bias=False) for name in "qkv"}
+    model = nn.ModuleDict(layers | {"out": nn.Sequential(nn.Linear(4, 4, bias=False))})
+    source = {"qkv": torch.randn(4, 12), "out.0.weight": torch.randn(4, 4)}
+    split = {"qkv": ("q.weight", "k.weight", "v.weight")}
+    with refused(model, r"square.*\n +out\.0\.weight"):
+        rt.load(model, source, rename=split, adapt={"?.weight": transpose()})
+
+
+def test_blocks_on_another_axis_do_not_settle_the_fused_one():
+    source, model = (nn.ModuleDict({"kv": nn.Linear(n, 2 * n, bias=False)}) for n in (4, 8))
+    with refused(model, "axis 0 looks fused"):
+        rt.load(model, source, adapt=overlap(blocks={1: 2}))

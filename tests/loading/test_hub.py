@@ -94,6 +94,10 @@ def test_experts_are_merged_as_transformers_merges_them(tmp_path):
     assert "model.layers.0.block_sparse_moe.experts.11.w1.weight" in rt.weights(tmp_path)
     rt.load(model, tmp_path)
     assert not rt.diff(source, model)
+    gapped = {
+        name.replace("experts.3.w1", "experts.12.w1"): t for name, t in rt.weights(tmp_path).items()
+    }
+    assert len(rt.fit(gapped, model).problems["missing from the source"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -159,3 +163,15 @@ def test_linear_layers_need_a_word_on_the_square_matrices(distil):
     assert [*plan.problems.values()] == [[f"blocks.{n}.out.weight" for n in range(6)]]
     rt.load(model, folder, adapt={(nn.Linear, "blocks.*"): transpose()}, **rules)
     torch.testing.assert_close(model(tokens), reference(tokens).logits, atol=1e-3, rtol=0)
+
+
+def test_obsolete_patterns_and_twin_towers_are_no_licence_to_guess():
+    def gpt(layers):
+        return tf.GPT2Model(tf.GPT2Config(vocab_size=9, n_embd=4, n_head=1, n_layer=layers))
+
+    leftovers = rt.fit(gpt(2), gpt(1)).problems["of the source with no place in the model"]
+    assert "h.1.attn.c_attn.bias" in leftovers
+    source, towers = gpt(1), nn.ModuleDict({"q": gpt(1), "d": gpt(1)})
+    assert "Several prefixes" in repr(rt.fit(source, towers))
+    rt.load(towers, source, keep="q.*")
+    assert not rt.diff(source, towers.d)

@@ -132,3 +132,46 @@ def test_a_quantized_model_loads_its_own_kind(tmp_path):
     rt.save(other, tmp_path / "q.pt")
     rt.load(model, tmp_path / "q.pt")
     assert torch.equal(model(X), other(X))
+
+
+def test_a_failed_load_and_a_plan_leave_what_hooks_touch():
+    model = mlp()
+    model.cache = model[0].bias.detach().clone()
+
+    def hook(module, keys):
+        model.cache = model[0].bias.data.mul_(2).clone()
+
+    model.register_load_state_dict_post_hook(hook)
+    before = model.cache
+    with refused(model, "stray"):
+        rt.load(model, mlp().state_dict() | {"stray": X})
+    with unchanged(model):
+        assert rt.fit(mlp(), model).ok
+    assert model.cache is before
+
+
+def test_rules_and_checks_hold_for_tensors_that_a_hook_places():
+    model, old = (
+        nn.Sequential(Versioned(4, 3)).half(),
+        {"0.w": torch.ones(3, 4), "0.bias": torch.ones(3)},
+    )
+    weight = model[0].weight.clone()
+    rt.load(model, old, keep="0.weight")
+    assert torch.equal(model[0].weight, weight)
+    rt.load(rt.weights(model).each["0.bias"], old | {"0.bias": torch.ones(3) * 2})
+    assert torch.equal(model[0].weight, weight)
+    assert model[0].bias.tolist() == [-2] * 3
+    with refused(model, "a load hook supplies it"):
+        rt.load(model, old, adapt={"0.weight": lambda source, target: source})
+    with refused(model, "does not fit in float16"):
+        rt.load(model, old | {"0.w": torch.full((3, 4), 1e6)})
+
+
+def test_an_overridden_load_state_dict_is_honoured_and_may_call_retouch():
+    class Negating(nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            rt.load(self, {name: -tensor for name, tensor in state.items()})
+
+    source, model = nn.Linear(4, 3), Negating(4, 3)
+    rt.load(model, source)
+    assert torch.equal(model(X), -source(X))

@@ -1,5 +1,6 @@
 """Which names are fixed, and which are only suggested."""
 
+import copy
 import re
 from collections import OrderedDict
 
@@ -286,3 +287,26 @@ def test_bad_rules_files(text, message, tmp_path):
     (tmp_path / "rules.toml").write_text(text)
     with refused(model := mlp(), message):
         rt.load(model, mlp(), rules=tmp_path / "rules.toml")
+
+
+def test_other_peft_sources(tmp_path):
+    from peft import IA3Config, LoraConfig, get_peft_model
+
+    dora = LoraConfig(r=2, target_modules=["0"], use_dora=True, init_lora_weights=False)
+    ia3 = IA3Config(target_modules=["0"], feedforward_modules=[], init_ia3_weights=False)
+    base = mlp()
+    for config in dora, ia3:
+        source, model = (get_peft_model(copy.deepcopy(base), config) for _ in range(2))
+        source.save_pretrained(tmp_path)
+        rt.load(model, tmp_path, keep="?.{weight,bias}")
+        assert torch.equal(model(X), source(X))
+    source.merge_adapter()
+    with refused(model, "unmerge_adapter"):
+        rt.load(model, source)
+    config = LoraConfig(r=2, target_modules=["0"], modules_to_save=["2"])
+    source, model = (get_peft_model(mlp(), config) for _ in range(2))
+    rt.weights(source)["2.bias"] = 5
+    rt.load(model, source)
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
+    rt.load(base, source.state_dict(), unused="*.lora_*")
+    assert torch.equal(base(X), source(X))

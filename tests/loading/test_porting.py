@@ -8,6 +8,7 @@ import transformers as tf
 from helpers import hub, mlp, normed, refused, unchanged
 from networks import GPT, ResNet50
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import retouch as rt
 
@@ -93,3 +94,51 @@ def test_compare_leaves_modes_statistics_and_the_generator_alone():
     assert rt.compare(a, b, (x,)).first == "1"
     rt.weights(b)["0.bias"] = float("nan")
     assert rt.compare(a, b, {"input": x}).first == "0"
+
+
+def test_an_example_that_cannot_tell_siblings_apart_does_not_guess():
+    reference, model = small_gpt(fused=True), small_gpt()
+    with refused(model, r"whichever way blocks\.\{0\.\.1\}\.key"):
+        rt.load(model, reference, example=torch.tensor([[3]]))
+
+
+class Heads(nn.Module):
+    def __init__(self, *order):
+        super().__init__()
+        self.order, self.mu, self.sigma = order, nn.Linear(4, 3), nn.Linear(4, 3)
+
+    def forward(self, x):
+        mask = torch.tensor([True, False, False])
+        return {name: getattr(self, name)(x).masked_fill(mask, -1e9) for name in self.order}
+
+
+def test_outputs_pair_by_name_and_masks_do_not_hide_a_difference():
+    reference, model, x = Heads("mu", "sigma"), Heads("sigma", "mu"), torch.randn(5, 4)
+    assert not rt.compare(reference, model, x)
+    rt.load(model, reference, example=x)
+    assert not rt.diff(reference, model)
+
+
+@pytest.mark.parametrize(
+    "wrap", [parametrizations.weight_norm, lambda m: prune.identity(m, "weight")]
+)
+@pytest.mark.parametrize("side", [0, 1])
+def test_computed_weights_on_either_side(wrap, side):
+    pair, x = [mlp(), nn.Sequential(mlp())], torch.randn(5, 4)
+    wrap([pair[0], pair[1][0]][side][0])
+    rt.load(*pair, example=x)
+    torch.testing.assert_close(pair[0](x), pair[1](x))
+
+
+def test_separate_layers_into_cross_attention():
+    class Separate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v, self.o = (nn.Linear(4, 4) for _ in range(4))
+
+        def forward(self, x, keys, values):
+            return self.o((self.q(x) @ self.k(keys).T / 2).softmax(-1) @ self.v(values))
+
+    reference, model, memory = Separate(), nn.MultiheadAttention(4, 1), torch.randn(6, 4)
+    rt.load(model, reference, example=(torch.randn(3, 4), memory, memory))
+    assert torch.equal(model.in_proj_weight[4:8], reference.k.weight)

@@ -143,9 +143,43 @@ def test_mistakes_are_refused():
     optimizer, w = optim.AdamW(model[0].parameters()), rt.weights(model)
     for selection, mask, message in [
         (w, None, "does not hold"),
+        (model[0].bias.data[:2], None, "does not hold"),
+        (w.each["0.bias"].at[9:], None, "empty"),
         (w.each["0.weight"].at[0], None, "only all of it"),
         (w.each["0.bias"], torch.ones(3) > 0, "another shape"),
         (w.each["0.bias"], torch.rand(4), "float32 into bool"),
     ]:
         with refused(model, message):
             rt.freeze(selection, optimizer, mask)
+
+
+@pytest.mark.parametrize("rows", [2, 6])
+def test_a_subclass_that_steps_around_its_parent_and_hooks_that_came_first(rows):
+    class Decaying(optim.AdamW):
+        def step(self, closure=None):
+            model[0].weight.data *= 0.9
+            super().step()
+            model[0].weight.data *= 0.9
+
+    model = mlp()
+    optim.AdamW(model.parameters())  # from now on the parent's step runs the hooks too
+    before = model[0].weight.detach().clone()
+    optimizer = Decaying(model.parameters())
+    with rt.freeze(rt.weights({"w": model[0].weight.data}).at[:rows], optimizer):
+        step(model, optimizer)
+    optimizer, seen = optim.AdamW(model.parameters()), []
+    optimizer.register_step_post_hook(lambda *_: seen.append(model[0].weight[:rows].clone()))
+    with rt.freeze(rt.weights(model[0]).at[:rows], optimizer):
+        step(model, optimizer)
+    assert same_bits(seen[0], before[:rows])
+
+
+def test_fused_sgd_takes_a_tensor_back_that_was_frozen_from_the_start():
+    model = mlp()
+    optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True)
+    before = model[0].weight.detach().clone()
+    with rt.freeze(model[0], optimizer):
+        step(model, optimizer)
+    assert same_bits(model[0].weight, before)
+    step(model, optimizer)
+    assert (model[0].weight != before).all()

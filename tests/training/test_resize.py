@@ -123,8 +123,12 @@ def test_convolutions_and_norms_follow_in_channels_last():
 def test_a_grouped_convolution_keeps_each_groups_channels():
     conv, x = nn.Conv1d(4, 4, 1, groups=2), torch.randn(4, 3)
     before = conv(x)
-    rt.resize(conv, {"weight": 6})
+    rt.resize(conv, {"weight": {0: 6}})
     torch.testing.assert_close(conv(x)[[0, 1, 3, 4]], before)
+    with refused(conv, "another group"):
+        rt.resize(conv, {"weight": [0, 1, 2, 3]})
+    rt.resize(conv, {"weight": {0: [1, 3]}})
+    torch.testing.assert_close(conv(x), before[1:3])
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm, lambda n: nn.GroupNorm(2, n), nn.PReLU])
@@ -164,8 +168,9 @@ def test_adding_tokens_in_mid_training(tied):
     model = tf.GPT2LMHeadModel(config)
     optimizer = optim.AdamW(model.parameters())
     for size in 11, 14:
-        rt.resize(model, {("*.wte.weight"): size, "lm_head.weight": size}, optimizer)
+        rt.resize(model, {"*.wte.weight": torch.tensor(size)}, optimizer)
         head, tokens = model.lm_head.weight.clone(), torch.arange(size)[None]
+        torch.testing.assert_close(head[11:], head[:11].mean(0).expand(size - 11, 8))
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         assert (model.lm_head.weight != head).all()

@@ -94,3 +94,16 @@ def test_plots(levels, tmp_path):
     by_effect = [row["name"] for row in sorted(result, key=lambda row: -abs(row["change"]))]
     assert labels == (by_effect if len(levels) == 1 else list(rt.weights(model)))
     assert len(ax.images) == len(levels) - 1
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda w, *_: dict.fromkeys(w, torch.zeros(1, 1)),
+        lambda w, *_: 0,
+        lambda w, *_: w["weight"] * 0,
+    ],
+)
+def test_an_edit_may_return_any_value(edit):
+    (row,) = rt.sweep(nn.Linear(1, 1, bias=False), lambda m: m.weight, edit)
+    assert row["mean"] == 0 != row["change"]

@@ -54,9 +54,11 @@ def _options(
     pass
 
 
-def _claim(force: bool, *paths: Path | None) -> None:
+def _claim(force: bool, out: Path | None = None, text: Path | None = None) -> None:
     """Refuse outputs that exist, before any work is done."""
-    for path in (path.expanduser() for path in paths if path and not force):
+    if text and (text.expanduser().is_dir() or (out and out.resolve() == text.resolve())):
+        raise RetouchValueError(f"{text} must be a file of its own.")
+    for path in (path.expanduser() for path in (out, text) if path and not force):
         if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
             raise RetouchFileExistsError(f"{path} exists. Add --force to replace it.")
 
@@ -125,7 +127,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints. Exits with 0 if they are the same, and 1 if not."""
-    _claim(force, html)
+    _claim(force, text=html)
     keys: list[Any] = key or [None]
     result = rt.diff(rt.weights(a, key=keys[0]), rt.weights(b, key=keys[-1]))
     if html and not dry_run:
@@ -186,13 +188,13 @@ def edit(
         rt.weights(path, key=key, draft=True),
         {n: rt.weights(p) for n, p in paths.items()},
     )
-    edits = [{"set": text, "selected": execute(text, draft, named)} for text in statements or ()]
+    edits = [{"set": text, "written": execute(text, draft, named)} for text in statements or ()]
     if drop or rename:
         from retouch.features.rearranging import rearrange
 
         rearrange(draft, drop or [], _pairs("--rename", "OLD=NEW", rename))
     data, text = _save(draft, out, dtype, max_shard_size, dry_run)
-    lines = [f"{item['set']}: {count(len(item['selected']), 'tensor')}" for item in edits]
+    lines = [f"{item['set']}: {count(len(item['written']), 'tensor')}" for item in edits]
     emit(as_json, {**data, "edits": edits}, "\n".join([*lines, text]))
 
 
@@ -263,7 +265,8 @@ def fit(
     write_rules: Annotated[
         Path | None, typer.Option(help="Write the rules, with suggestions for what is unexplained.")
     ] = None,
-    target_key: Key = None,
+    key: Key = None,
+    target_key: Annotated[str | None, typer.Option(help="The same as --key, for TARGET.")] = None,
     dtype: Dtype = None,
     max_shard_size: Shard = None,
     force: Force = False,
@@ -277,7 +280,7 @@ def fit(
     from retouch.views.weights import view_of
 
     draft = rt.weights(target, key=target_key, draft=True)
-    given = read_rules(rules) if rules else Rules()
+    given = (read_rules(rules) if rules else Rules()) + Rules(key=key)
     plan = Plan(source, view_of(draft), given, lambda advice: advice.toml(header=False))
     if out and not (plan.ok or write_rules):
         raise RetouchValueError(
@@ -305,7 +308,7 @@ def run(arguments: list[str]) -> int:
     except Exception as error:  # exit 1 means "different", so no failure may end in it
         known = isinstance(error, RetouchError | OSError | MemoryError)
         text = str(error) if known else f"unexpected {type(error).__name__}: {error}"
-        text = text.replace('key="', '--key "') if "fit" not in arguments[:1] else text
+        text = text.replace('key="', '--key "')
         print("\n".join(safe_lines(f"retouch: {text}")), file=sys.stderr)
         if "--json" in arguments:
             emit(True, {"error": text}, "")

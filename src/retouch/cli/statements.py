@@ -8,8 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from retouch.base.errors import RetouchError, RetouchValueError
+from retouch.base.names import brief
+from retouch.plan.history import Watch
+from retouch.stores.regions import region
 from retouch.views.formula import Arithmetic, Formula, normal, uniform, where
-from retouch.views.weights import Weights
+from retouch.views.weights import Weights, view_of
 
 MAX_LENGTH = 10_000
 
@@ -49,7 +52,7 @@ RESERVED = {"w", "rt", *_FUNCTIONS, *_NUMBERS}
 
 
 def execute(text: str, weights: Weights, others: Mapping[str, Weights]) -> list[str]:
-    """Carry out one statement, and return the names that it selected."""
+    """Carry out one statement, and return the names that it wrote."""
     found = _ASSIGNMENT.fullmatch(text) if len(text) <= MAX_LENGTH else None
     if not found:
         raise RetouchValueError(
@@ -80,8 +83,16 @@ def execute(text: str, weights: Weights, others: Mapping[str, Weights]) -> list[
             error.msg if isinstance(error, SyntaxError) else str(error) or "it is nested too deeply"
         )
         raise RetouchValueError(f"cannot read --set {text!r:.200}: {reason}") from None
+    view, watch = view_of(target), Watch()
+    slots = view.slots(view.store.listing())
+    if empty := [
+        s.name for s in slots if indexed and not region(s.name, s.value, view.index).numel
+    ]:
+        raise RetouchValueError(
+            f"the index in --set {text!r:.200} picks nothing of {brief(empty)}."
+        )
     target[...] = value
-    return list(whole)
+    return [slot.name for slot in watch.saw(slots)]
 
 
 def _parse(source: str) -> Any:

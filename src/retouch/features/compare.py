@@ -1,7 +1,7 @@
 """Whether two models compute the same thing, and where they start to disagree."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from retouch.base.errors import RetouchTypeError
 from retouch.features.tracing import Sketch, run, sketch, tensors_in, tolerance_for
 from retouch.stores.module import module_store
+
+MASK = 1e4  # equal values this large are masks, and say nothing about the scale of the rest
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,16 +36,18 @@ class Comparison:
         return f"the outputs differ {by}; the first layer that differs is {where}"
 
 
-def gap(expected: Sequence[Tensor], got: Sequence[Tensor]) -> tuple[float, float]:
+def gap(expected: Mapping[str, Tensor], got: Mapping[str, Tensor]) -> tuple[float, float]:
     """The largest difference, and the same as a share of the largest value.
 
-    Only the first output counts where the two sides return different numbers of tensors.
+    Outputs are paired by name if they share any, else in order. If their numbers differ, only the
+    first counts.
     """
     largest = share = 0.0
-    pairs = (
-        zip(expected, got, strict=True) if len(expected) == len(got) else [(expected[0], got[0])]
-    )
-    for a, b in pairs:
+    pairs = [
+        (t, got[path]) for path, t in expected.items() if path in got and path.strip(".0123456789")
+    ]
+    in_order = list(zip(expected.values(), got.values(), strict=False))
+    for a, b in pairs or (in_order if len(expected) == len(got) else in_order[:1]):
         if a.squeeze().shape != b.squeeze().shape:
             return math.inf, math.inf
         wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
@@ -52,7 +56,8 @@ def gap(expected: Sequence[Tensor], got: Sequence[Tensor]) -> tuple[float, float
             error = (
                 torch.where(x == y, 0, (x - y).abs()).nan_to_num(math.inf, math.inf).max().item()
             )
-            scale = x.abs().nan_to_num(0, 0).max().item()
+            masked = (x == y) & (x.abs() >= MASK)
+            scale = torch.where(masked, 0, x.abs()).nan_to_num(0, 0).max().item()
             largest, share = (
                 max(largest, error),
                 max(share, error / scale if scale else error and math.inf),
@@ -80,7 +85,10 @@ def compare(
     expected, got = run(a, example), run(b, example)
     if tolerance is None:
         tolerance = tolerance_for(
-            *(t.dtype for t in (*expected, *got, *a.parameters(), *b.parameters()))
+            *(
+                t.dtype
+                for t in (*expected.values(), *got.values(), *a.parameters(), *b.parameters())
+            )
         )
     largest, share = gap(expected, got)
     if share <= tolerance:
@@ -141,7 +149,7 @@ def _first_difference(a: nn.Module, b: nn.Module, example: Any, tolerance: float
     def judge(name: str, module: nn.Module, output: Tensor) -> None:
         nonlocal excused
         if alike and twins.get(name):
-            same = gap([twins[name].pop(0)], [output])[1] <= tolerance
+            same = gap({"": twins[name].pop(0)}, {"": output})[1] <= tolerance
         else:  # one side may have fused q, k and v
             parts = (
                 output.chunk(n, -1) for n in (2, 3) if output.ndim and not output.shape[-1] % n

@@ -71,7 +71,7 @@ def init(
     taken: set[str] = set()
     entries: list[Entry] = []
     for selector, rule in reversed(pairs):
-        part = select(view, selector)
+        part = select(view, selector, listing)
         slots = [s for s in part.slots(listing) if listing.first_name(s) not in taken]
         if isinstance(rule, Program):
             alignment = Alignment(part, listing, Binder(rule, seed), problems)

@@ -5,11 +5,14 @@ from typing import Any
 
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import brief
+from retouch.engines.expression import Constant
 from retouch.features.loading.renaming import Renamer
 from retouch.features.loading.sources import Item
 from retouch.stores.files.checkpoint import FileStore
+from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
-from retouch.views.weights import Weights, select, view_of
+from retouch.views.selectors import Chooser
+from retouch.views.weights import Weights, view_of
 
 
 def rearrange(draft: Weights, drop: Sequence[Any], rename: Mapping[str, str]) -> None:
@@ -17,8 +20,10 @@ def rearrange(draft: Weights, drop: Sequence[Any], rename: Mapping[str, str]) ->
     view = view_of(draft)
     store, listing = view.store, view.store.listing()
     assert isinstance(store, FileStore)
-    dropped = {slot.name for slot in select(view, list(drop)).slots(listing)} if drop else set()
-    items = {s.name: Item(s.value, (s.name,)) for s in listing.listed if s.name not in dropped}
+    extras = [Slot(name, Constant(0), True) for name in store.extra_state()]
+    slots = [*listing.listed, *extras]
+    dropped = Chooser(slots).names(list(drop)) if drop else set()
+    items = {s.name: Item(s.value, (s.name,)) for s in slots if s.name not in dropped}
     kept = list(items)
     renamed = Renamer(list(rename.items())).apply(items, str, Listing([]), {})
     if clashes := renamed.keys() & items.keys():

@@ -1,6 +1,7 @@
 """Writes a model, weights or a formula to disk."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,19 +14,21 @@ from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import count
 from retouch.base.progress import progress
-from retouch.base.tables import dtype_name, size
+from retouch.base.tables import size
 from retouch.engines import dispatch
 from retouch.features.snapshot import checked_dtype, program_of
 from retouch.plan.overlap import disagree
 from retouch.plan.results import Results
 from retouch.stores.files import writing
-from retouch.stores.files.companions import with_dtype
+from retouch.stores.files.checkpoint import FileStore
+from retouch.stores.files.companions import config_in, with_dtype
 from retouch.stores.mapping import loose_slot
 from retouch.stores.memory import Memory
 from retouch.stores.module import module_store
 from retouch.stores.slot import Slot
 from retouch.stores.slots.computed import Computed
 from retouch.stores.slots.refused import Refused
+from retouch.stores.store import Store
 from retouch.stores.structure import saves_its_own_way
 from retouch.stores.values import Value
 
@@ -63,8 +66,7 @@ def save(
             "write rt.save(source, path), with the path of a local file or folder."
         )
     where, chosen = Path(path).expanduser(), checked_dtype(dtype)
-    folder = writing.kind_of(where) == "folder"
-    contents = _contents(source, chosen, folder)
+    contents = _contents(source, chosen, where)
     files = writing.plan_files(where, contents, max_shard_size)
     total = sum(value.nbytes for value in contents.tensors.values())
     if not dry_run:
@@ -81,13 +83,19 @@ def save(
     )
 
 
-def _contents(source: Any, dtype: torch.dtype | None, folder: bool) -> writing.Contents:
+def _contents(source: Any, dtype: torch.dtype | None, where: Path) -> writing.Contents:
+    folder = writing.kind_of(where) == "folder"
     own = isinstance(source, nn.Module) and any(map(saves_its_own_way, source.modules()))
     state = _as_saved(source) if own else {}
     tensors = {name: item for name, item in state.items() if isinstance(item, Tensor)}
     results = Results(program_of(tensors if own else source), dtype, saving=True)
     view = results.first.view
     store = module_store(source) if own else view.store
+    if any(ref.view.store.is_only_part_of(where) for ref in results.program.refs):
+        raise RetouchValueError(
+            f"nothing was saved: {where} holds more than these weights, such as an optimizer or "
+            "other weights, and only these would be written. Save to another path."
+        )
     contents = writing.Contents(versions=store.versions(), metadata=store.metadata())
     stored: dict[tuple[str, int], str] = {}
     for slot, value in (pair for top in results.all("saved") for pair in _raw_form(results, *top)):
@@ -112,15 +120,31 @@ def _contents(source: Any, dtype: torch.dtype | None, folder: bool) -> writing.C
     if not (contents.tensors or contents.objects):
         raise RetouchValueError("nothing was saved: the source has no tensors.")
     if folder:
-        companions = store.companions_later()()
-        contents.companions = with_dtype(companions, dtype_name(dtype)) if dtype else companions
-        if "adapter_config.json" in companions and any(
-            "lora_" in name for name in contents.tensors
-        ):
-            contents.stem = "adapter_model"
-        else:
-            contents.companions.pop("adapter_config.json", None)
+        _furnish(contents, store, dtype is None and isinstance(store, FileStore))
     return contents
+
+
+def _furnish(contents: writing.Contents, store: Store, same_dtypes: bool) -> None:
+    """Add what `from_pretrained` needs to load exactly these tensors."""
+    companions, contents.stem = store.companions_later()(), store.stem
+    if store.stem != "adapter_model":
+        companions.pop("adapter_config.json", None)
+    if any(".base_layer." in name for name in contents.tensors) and not isinstance(
+        store, FileStore
+    ):
+        raise RetouchValueError(
+            "nothing was saved: from_pretrained cannot load a model with PEFT layers in it. Save "
+            "model.merge_and_unload(), use PEFT's save_pretrained, or save to a .safetensors file."
+        )
+    sizes = Counter[str]()
+    for value in contents.tensors.values():
+        sizes[value.dtype_name] += value.nbytes if value.dtype.is_floating_point else 0
+    if not same_dtypes and +sizes:
+        companions = with_dtype(companions, sizes.most_common(1)[0][0])
+    if config_in(companions).get("tie_word_embeddings") is False:  # so it would not tie them again
+        contents.tensors |= {alias: contents.tensors[name] for alias, name in contents.ties.items()}
+        contents.ties = {}
+    contents.companions = companions
 
 
 def _as_saved(module: nn.Module) -> dict[str, Any]:

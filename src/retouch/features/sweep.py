@@ -13,6 +13,7 @@ from retouch.base.progress import progress
 from retouch.base.tables import Table, Tabular, percent
 from retouch.engines.rounding import lost_to_rounding
 from retouch.features.trial import saved
+from retouch.plan.history import Watch
 from retouch.plan.view import View
 from retouch.plan.write import observer
 from retouch.stores.values import Value
@@ -133,8 +134,10 @@ def sweep(
 
 
 def _apply(edit: Callable[..., Any], selection: Weights, level: Any, seed: int) -> None:
+    watch = Watch()
     returned = edit(selection, level, seed)
-    if isinstance(returned, Formula | Weights | int | float):
+    # What an in-place operation returns is already written.
+    if isinstance(returned, Formula) or (returned is not None and watch.quiet):
         selection[...] = returned
 
 

@@ -20,13 +20,20 @@ Watcher = Callable[[str, Any, Callable[[], Any]], Any]  # an operation's name, a
 
 def tensors_in(item: Any) -> Iterator[Tensor]:
     """The tensors in an output or a list of arguments, in order."""
+    return (tensor for _, tensor in _with_paths(item, ""))
+
+
+def _with_paths(item: Any, path: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(item, Tensor):
-        yield item
+        yield path, item
     elif isinstance(item, Mapping | list | tuple):
-        for part in item.values() if isinstance(item, Mapping) else item:
-            yield from tensors_in(part)
+        keys = getattr(item, "_fields", item if isinstance(item, Mapping) else range(len(item)))
+        for key, part in zip(
+            keys, item.values() if isinstance(item, Mapping) else item, strict=True
+        ):
+            yield from _with_paths(part, f"{path}.{key}")
     elif hasattr(item, "__dataclass_fields__"):
-        yield from tensors_in(vars(item))
+        yield from _with_paths(vars(item), path)
 
 
 class _Watching(private.DispatchMode):
@@ -45,8 +52,8 @@ class _SlowPaths(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def run(model: nn.Module, example: Any, watcher: Watcher | None = None) -> list[Tensor]:
-    """The outputs in eval mode. A tuple is positional arguments, and a mapping keywords."""
+def run(model: nn.Module, example: Any, watcher: Watcher | None = None) -> dict[str, Tensor]:
+    """The outputs by path, in eval mode. A tuple is arguments, and a mapping keywords."""
     store = module_store(model)
     slots = store.listing().all.values()
     buffers = tuple(slot.name for slot in slots if slot.buffer)
@@ -74,7 +81,7 @@ def run(model: nn.Module, example: Any, watcher: Watcher | None = None) -> list[
             if watcher:
                 stack.enter_context(_SlowPaths())
                 stack.enter_context(_Watching(watcher))
-            outputs = [tensor.detach() for tensor in tensors_in(model(*arguments, **keywords))]
+            outputs = dict(_with_paths(model(*arguments, **keywords), ""))
     finally:
         for module, training in modes:
             module.training = training

@@ -20,6 +20,7 @@ class Alignment:
     def __init__(self, target: View, listing: Listing, binder: Binder, problems: Problems) -> None:
         self.target, self.listing, self.binder, self.problems = target, listing, binder, problems
         self.slots = target.slots(listing)
+        self.own: Hashable = target.origin
         self.mixed = not all(slot.buffer for slot in self.slots)
         self._mean_refs = [ref for ref, _ in binder.mean]
         self._done: set[Hashable] = set()
@@ -31,12 +32,15 @@ class Alignment:
 
     def _refuse_quantized(self) -> None:
         program = self.binder.program
-        if program.is_arithmetic and not self.binder.on_gradients:
-            listings = {self.listing, *self.binder.listings.values()}
-            if names := frozenset().union(*map(quantized, listings)):
-                for slot in self.slots:
-                    if slot.name in names:
-                        self.problems.add(REFUSAL[0], slot.name, "", REFUSAL[1])
+        if self.binder.on_gradients or not (program.refs or program.is_arithmetic):
+            return
+        each = list(map(quantized, {self.listing, *self.binder.listings.values()}))
+        names = frozenset().union(*each)
+        if not program.is_arithmetic:  # a copy is sound between two quantized tensors
+            names -= frozenset.intersection(*each)
+        for slot in self.slots if names else ():
+            if slot.name in names:
+                self.problems.add(REFUSAL[0], slot.name, "", REFUSAL[1])
 
     def entries(self, slots: Sequence[Slot] | None = None) -> list[Entry]:
         """One entry for each tensor to write; `slots` narrows the target."""
@@ -99,7 +103,7 @@ class Alignment:
         name, index = self.listing.first_name(slot), self.target.index
         try:
             if slot.buffer and self.mixed:
-                value = self.binder.bind_buffer(found, slot.value, name, self.target.origin)
+                value = self.binder.bind_buffer(found, slot.value, name, self.own)
             else:
                 value = self.binder.bind(found, slot.value, name, index)
         except ShapeMismatchError as error:

@@ -33,6 +33,7 @@ class Results:
         self.listing = self.binder.listings[self.first]
         self.problems = Problems()
         self.alignment = Alignment(self.first.view, self.listing, self.binder, self.problems)
+        self.alignment.own = None  # there is no target whose integer buffers should give way
         self._wholes = any(isinstance(node, Map | Stat) for node in program.everything)
         self._shared: dict[object, Value] = {}
 

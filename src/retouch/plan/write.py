@@ -33,6 +33,8 @@ OTHER_DTYPE = (
     "Convert the value yourself, by rounding or clamping it, or give the tensor a wider dtype.",
 )
 
+MOST_DEFERRED = 64  # steps in the history of one tensor of a draft
+
 # Hears of each target and value just before the write; `rt.sweep` measures rounding with it.
 observer: ContextVar[Callable[[Value, Value], None] | None] = ContextVar("observer", default=None)
 
@@ -58,6 +60,10 @@ def fits(
     else:
         return True
     return False
+
+
+def _size(value: Value) -> int:
+    return 1 + sum(_size(part) for part in value.inputs if part.inputs)
 
 
 class Write:
@@ -126,11 +132,12 @@ class Write:
 
     def _add_indirect(self, slot: Slot, value: Value, index: Index | None) -> None:
         """A computed weight is lowered to its raw tensors; a draft only records the value."""
-        if self.store.deferred and memories_in(value):
-            value = staged(Job(slot, value, value))  # live memory may change before it is read
         whole = value if index is None else Patched(slot.source(), index, value)
         if self.store.deferred:
-            self.jobs.append(Job(slot, slot.value, whole))
+            # Live memory may change before the draft is read, and a long history would read slowly.
+            now = memories_in(whole) or _size(whole) > MOST_DEFERRED
+            job = Job(slot, slot.value, whole)
+            self.jobs.append(Job(slot, slot.value, staged(job)) if now else job)
             return
         self.read_values = True
         new = staged(Job(slot, slot.value, whole))

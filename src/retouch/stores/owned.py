@@ -52,7 +52,7 @@ class SnapshotStore(Store):
 
     def __init__(self, slots: Iterable[Slot], of_gradients: bool, source: Store) -> None:
         super().__init__(slots)
-        self.of_gradients = of_gradients
+        self.of_gradients, self.stem = of_gradients, source.stem
         self._checked: tuple[Listing | None, list[torch.Tensor], list[int]] = None, [], []
         self._metadata, self._companions = source.metadata(), source.companions_later()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from retouch.base.errors import RetouchKeyError
@@ -95,6 +96,7 @@ class Store:
     """A set of named tensors. This base class holds a listing that never changes."""
 
     of_gradients = False  # formulas that read it act on raw parameters, as optimizers do
+    stem = "model"  # what its weights files are called in a folder
     deferred = False  # writes are recorded, through `record`, and computed when read
 
     def __init__(self, slots: Iterable[Slot] = ()) -> None:
@@ -167,3 +169,7 @@ class Store:
     def companions_later(self) -> Callable[[], dict[str, bytes]]:
         """Reads the config and tokenizer files. It keeps no tensor alive, so snapshots hold it."""
         return dict
+
+    def is_only_part_of(self, path: Path) -> bool:
+        """Whether the store was read from this file, which holds more than these tensors."""
+        return False

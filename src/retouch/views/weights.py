@@ -17,7 +17,7 @@ from retouch.stores.gradients import GradientStore
 from retouch.stores.opening import open_store
 from retouch.stores.regions import Index, region
 from retouch.stores.slot import Slot
-from retouch.stores.store import no_match
+from retouch.stores.store import Listing, no_match
 from retouch.views.formula import Arithmetic, Formula, Operand, node_of
 from retouch.views.guard import Guard, guard
 from retouch.views.handles import Handle, keep_replaced
@@ -198,9 +198,9 @@ def _was_picked(value: object, view: View, key: object) -> bool:
     return picked is not None and picked[0] is view and picked[1] is key
 
 
-def select(view: View, selector: Selector) -> View:
-    """The part of a view that a selector matches."""
-    listing = view.store.listing()
+def select(view: View, selector: Selector, listing: Listing | None = None) -> View:
+    """The part of a view that a selector matches. `listing` is one just made."""
+    listing = listing or view.store.listing()
     if isinstance(selector, str) and view.has(slot := listing.find(selector)) and slot:
         return View(view.store, (slot.name,), view.index)
     raws = [slot for slot in listing.all.values() if slot.hidden and view.has(slot)]

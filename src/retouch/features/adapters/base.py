@@ -1,6 +1,7 @@
 """What an adapter is, and what it may know about the tensor it fills."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -107,3 +108,17 @@ def output_axis(module: Any) -> int:
     """The axis of a module's weight along which its bias runs."""
     # transformers' Conv1D is a linear layer stored transposed.
     return int(getattr(module, "transposed", False) is True or type(module).__name__ == "Conv1D")
+
+
+def vocabulary_of(slot: Slot) -> tuple[Any, Any, Any] | None:
+    """The transformers model whose token table or head holds a tensor, with that table and head."""
+    site = slot.site
+    while site and slot.site:
+        model: Any = site.module
+        if "config" in vars(model) and hasattr(model, "get_output_embeddings"):
+            with suppress(NotImplementedError):
+                ends = model.get_input_embeddings(), model.get_output_embeddings()
+                if isinstance(ends[0], nn.Embedding) and ends[1] and slot.site.module in ends:
+                    return model, *ends
+        site = site.parent
+    return None

@@ -14,7 +14,8 @@ Counts = tuple[tuple[int, int], ...]  # old and new counts of blocks, outermost 
 Blocks = dict[int, Counts]
 
 _LIKELY_FUSED = re.compile(
-    r"qkv|c_attn|query_key_value|gate_up|in_proj|kv_proj|to_kv|w_pack|w12|w13|(weight|bias)_[ih]h",
+    r"qkv|c_attn|key_value|gate_up|in_proj|w_pack|w12|w13|"
+    r"(\b|_)kv(\b|_)|(weight|bias)_[ih]h",
     re.IGNORECASE,
 )
 _GATES = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3, nn.RNN: 1, nn.RNNCell: 1}
@@ -34,15 +35,19 @@ def blocks_of(spot: Spot, old: Shape, given: Mapping[int, Any] | None) -> Blocks
             raise AdaptError(f"blocks= names axis {axis}, and the tensor has {len(new)} axes")
         blocks[axis % len(new)] = counts(spec, old[axis], new[axis])
     blocks = _known(spot, old, blocks) | blocks
-    if not blocks and _LIKELY_FUSED.search(".".join(spot.slot.name.split(".")[-2:])):
+    if new and _LIKELY_FUSED.search(".".join(spot.slot.name.split(".")[-2:])):
         axis = output_axis(spot.module) % len(new) if spot.module else new.index(max(new))
         axis = (
             new.index(max(new[1:]), 1)
             if len(new) == 3 and not spot.slot.name.endswith("weight")
             else axis
         )
-        if old[axis] != new[axis]:
-            n = 2 if re.search(r"gate_up|(?<!q)kv|w1[23]", spot.slot.name.lower()) else 3
+        if axis not in blocks and old[axis] != new[axis]:
+            n = (
+                2
+                if re.search(r"gate_up|(?<!q)kv|(?<!y_)key_value|w1[23]", spot.slot.name.lower())
+                else 3
+            )
             raise AdaptError(
                 f"axis {axis} looks fused; say overlap(blocks={{{axis}: {n}}}), with heads as "
                 f"{{{axis}: ({n}, (old, new))}}, or {{{axis}: 1}} if it is one block"

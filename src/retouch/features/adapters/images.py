@@ -12,7 +12,7 @@ from retouch.base.errors import RetouchValueError
 from retouch.features.adapters.base import Adapter, AdaptError, Spot, output_axis
 from retouch.stores.values import Lazy, Shape, Value
 
-MOST_CLASS_TOKENS = 8
+CLASS_TOKENS = (0, 1, 2, 5)  # none, one, with a distillation token, and with four registers
 _MODES = {1: "linear", 2: "bicubic", 3: "trilinear"}
 
 
@@ -125,14 +125,16 @@ class Interpolate(Adapter):
         return Lazy(shape, _exact(source), compute, [source])
 
     def _grids(self, old: int, new: int, spot: Spot) -> tuple[Shape, Shape]:
-        prefixes = range(MOST_CLASS_TOKENS + 1) if self.prefix is None else [self.prefix]
+        prefixes = CLASS_TOKENS if self.prefix is None else [self.prefix]
         square = [
             p
             for p in prefixes
             if all(n > p and math.isqrt(n - p) ** 2 == n - p for n in (old, new))
         ]
         # Without a class token, 1,024 positions may as well be a line of text as a square image.
-        if len(square) == 1 and (square[0] or self.prefix == 0):
+        # Text models offset their tables by two, and keep no batch axis.
+        usual = (1,) if len(spot.target.shape) == 2 else CLASS_TOKENS[1:]
+        if len(square) == 1 and square[0] in (*usual, self.prefix):
             return (math.isqrt(old - square[0]),) * 2, (math.isqrt(new - square[0]),) * 2
         if not square and isinstance(spot.module, nn.Embedding):
             return (old - (self.prefix or 0),), (new - (self.prefix or 0),)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from retouch.base.errors import RetouchValueError
-from retouch.features.adapters.base import Adapter, AdaptError, Spot
+from retouch.features.adapters.base import Adapter, AdaptError, Spot, vocabulary_of
 from retouch.features.adapters.blocks import Blocks, blocks_of
 from retouch.stores.memory import empty
 from retouch.stores.values import Lazy, Shape, Value
@@ -99,7 +99,9 @@ def _wider(a: torch.dtype, b: torch.dtype) -> torch.dtype:
 
 
 def is_table(spot: Spot) -> bool:
-    """Whether a tensor is an embedding table, is tied to one, or is the bias of such a head."""
+    """Whether a tensor is an embedding table, a head tied to one or on one, or such a bias."""
+    if vocabulary_of(spot.slot):
+        return True
     ties = spot.listing.ties
     names = [slot.name for slot in ties.get(spot.slot.name, [spot.slot])]
     names += [name.removesuffix("bias") + "weight" for name in names if name.endswith("bias")]

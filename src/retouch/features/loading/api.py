@@ -25,8 +25,7 @@ class Plan(Tabular):
     def __init__(self, source: Any, view: View, rules: Rules, spell: Spell = Rules.python) -> None:
         self._source, self._view, self._spell, self.rules = source, view, spell, rules
         execution = self._execution()
-        if not execution.problems:
-            execution.run_hooks(rehearsal=True)
+        execution.rehearse()
         self.ok = not execution.problems
         self.problems = execution.problems.names()  # the names that have each problem
         self.message = str(execution.problems)

@@ -7,7 +7,7 @@ import copy
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,31 +15,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from retouch.base.names import natural
+from retouch.base.names import natural, split_numbers
 from retouch.features.loading.matching import Matching
 from retouch.features.loading.sources import Item
 from retouch.stores.slot import Site
+from retouch.stores.store import Listing
 from retouch.stores.values import Lazy, Value
 
 FIX = "converted by transformers"
 _OBSOLETE = "_keys_to_ignore_on_load_unexpected"
 
 
-def outermost_models(sites: Sequence[Site]) -> list[Site]:
-    """The transformers models that are not part of another."""
+def outermost_models(model: Listing, kept: set[str]) -> list[Site]:
+    """The transformers models that are not part of another, and have something to load."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     found: list[Site] = []
-    for site in sites if base else ():
+    for site in model.sites if base else ():
         if base and isinstance(site.module, base):
             if not (found and site.name.startswith(found[-1].name)):
                 found.append(site)
-    return found
+    wanted = [slot.name for slot in model.listed if slot.name not in kept] if found else []
+    return [site for site in found if any(name.startswith(site.name) for name in wanted)]
 
 
-def convert(matching: Matching, site: Site) -> None:
-    """Match what the model's own mapping explains."""
+def convert(matching: Matching, site: Site, alone: bool) -> None:
+    """Match what the model's own mapping explains; among several, only under its own prefix."""
     try:
-        renamed, groups = _plan(matching, site)
+        renamed, groups = _plan(matching, site, alone)
     except Exception:  # an interface that we do not own
         return
     matching.respell(lambda name: renamed.get(name, name), FIX)
@@ -52,7 +54,7 @@ def convert(matching: Matching, site: Site) -> None:
 
 
 def _plan(
-    matching: Matching, site: Site
+    matching: Matching, site: Site, alone: bool
 ) -> tuple[dict[str, str], list[tuple[list[str], dict[str, Item]]]]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, rename_source_key
@@ -70,7 +72,7 @@ def _plan(
         return (new, pattern) if new in own else None
 
     names = sorted(matching.pending, key=natural)
-    prefix = _prefix(names, site.name, resolve)
+    prefix = _prefix(names, site.name, resolve) if alone else site.name
     by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
     renamed, parts = {}, dict[str, list[tuple[str, str]]]()
     for name in names:
@@ -81,6 +83,8 @@ def _plan(
                 parts.setdefault(found[0], []).append((name, found[1]))
     groups = []
     for target, members in parts.items():
+        if not _is_complete(members):
+            continue
         items = [matching.pending[name] for name, _ in members]
         run = partial(
             _run, by_pattern[members[0][1]], model, target, members, [i.value for i in items]
@@ -92,6 +96,17 @@ def _plan(
             made[site.name + key] = Item(value, origins, (*items[0].fixes, FIX))
         groups.append(([name for name, _ in members], made))
     return renamed, groups
+
+
+def _is_complete(members: list[tuple[str, str]]) -> bool:
+    """Experts are stacked in order, so each kind of part must have them all, from number 0."""
+    numbers: dict[str, list[int]] = {}
+    for name, pattern in members:
+        numbers.setdefault(pattern, []).extend(
+            split_numbers(name)[1][-1:] if "*" in pattern else ()
+        )
+    most = max(map(len, numbers.values()))
+    return all(found in ([], list(range(most))) for found in numbers.values())
 
 
 def _prefix(names: list[str], own: str, resolve: Callable[[str], object]) -> str:
@@ -135,6 +150,7 @@ def ignore_obsolete(matching: Matching, site: Site) -> None:
     for moved in "rotary_emb.inv_freq", "position_ids":
         patterns += [re.escape(moved) + "$"] * any(name.endswith(moved) for name in transient)
     with suppress(TypeError, re.error):
-        obsolete = re.compile("|".join(f"(?:{pattern})" for pattern in patterns)).search
+        # From the start of a segment: "attn.bias" must not swallow "c_attn.bias".
+        obsolete = re.compile("|".join(rf"(?:(?<!\w)|(?=\.))(?:{p})" for p in patterns)).search
         for name in list(filter(obsolete, matching.pending)) if patterns else ():
             matching.ignore(name, "obsolete, says transformers")

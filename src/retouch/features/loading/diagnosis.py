@@ -10,6 +10,7 @@ from retouch.features.loading import advice
 from retouch.features.loading.planner import Planner
 from retouch.features.loading.rules import Rules
 from retouch.stores.files.standins import holds_stand_in
+from retouch.stores.slots.plain import MERGED
 from retouch.stores.values import Shape
 
 Spell = Callable[[Rules], str]  # writes rules as Python arguments, or as a rules file
@@ -30,6 +31,7 @@ class Diagnosis:
         self._orientations()
         self._ties()
         self._extra_states()
+        self._merged_adapters()
 
     def _advise(self, text: str, rules: Rules) -> str:
         lines = self.spell(rules).strip().rstrip(",").splitlines()
@@ -118,3 +120,14 @@ class Diagnosis:
             elif holds_stand_in(self.planner.source.extras[name]):
                 what = "whose extra state holds objects of unknown classes"
                 self.problems.add(what, name, "", "Reading them would run code from the file.")
+
+    def _merged_adapters(self) -> None:
+        for name, item in self.planner.values.items():
+            if (
+                item.slot
+                and item.slot.site
+                and item.slot.site.lora
+                and item.slot.refusal() is MERGED
+            ):
+                fix = "They would apply twice. Call unmerge_adapter() on the source first."
+                self.problems.add("of adapters that the source has merged", name, "", fix)

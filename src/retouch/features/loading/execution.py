@@ -1,25 +1,29 @@
 """Carries out a planned load: all of it, or none."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
 
 from retouch.base import private
 from retouch.base.errors import Problems, RetouchValueError
+from retouch.features.adapters.overlap import Overlap
 from retouch.features.loading.diagnosis import Diagnosis, Spell
+from retouch.features.loading.hooks import Delegation
 from retouch.features.loading.planner import Planner
 from retouch.features.loading.report import Report, report_of
 from retouch.features.loading.rules import Rules
 from retouch.features.loading.sources import Item
 from retouch.features.resize.layers import Reshaping
 from retouch.features.trial import trial_of
+from retouch.plan.casts import cast_problem
 from retouch.plan.overlap import Job, staged
 from retouch.plan.view import View
-from retouch.plan.write import Entry, Prepared, Write
-from retouch.stores.memory import empty
+from retouch.plan.write import OTHER_DTYPE, Entry, Prepared, Write
+from retouch.stores.memory import Memory, empty
 from retouch.stores.slot import Slot
-from retouch.stores.slots.plain import Plain
+from retouch.stores.slots.plain import Plain, is_ordinary
 from retouch.stores.slots.refused import is_lazy
 from retouch.stores.values import Shape
 from retouch.stores.wrappers import UNUSED
@@ -72,18 +76,57 @@ class Execution:
         """Checked values for modules with their own hooks leave the write, and go to them."""
         hooks, jobs = self.planner.hooks, self._jobs()
         for delegation in hooks.delegations:
+            self._check_strays(delegation)
             for key, slot in delegation.slots.items():
                 if job := jobs.get(self.planner.model.first_name(slot)):
                     delegation.state[key] = job.value.ready().load()
         self._write.jobs = [job for job in self._write.jobs if not hooks.around(job.slot.site)]
 
-    def run_hooks(self, rehearsal: bool) -> None:
+    def _check_strays(self, delegation: Delegation) -> None:
+        """Tensors that only a hook can place pass by the adapters and the check for overflow."""
+        planner = self.planner
+        open_slots = [s for s in delegation.slots.values() if s.name not in planner.values]
+        open_slots = [s for s in open_slots if not planner.may_lack(s)] if delegation.state else []
+        for slot in open_slots:
+            if not all(isinstance(a, Overlap) for a in planner.adapters.get(slot.name, ())):
+                why = "a load hook supplies it; name its source with rename="
+                self.problems.add("that the adapter cannot handle", slot.name, why)
+        dtypes = {s.value.dtype for s in open_slots if s.value.dtype.is_floating_point}
+        for key, tensor in delegation.state.items():
+            if is_ordinary(tensor) and tensor.is_floating_point():
+                for why in filter(None, (cast_problem(Memory(tensor), dtype) for dtype in dtypes)):
+                    self.problems.add(
+                        OTHER_DTYPE[0], delegation.origins[key][0], why, OTHER_DTYPE[1]
+                    )
+
+    @contextmanager
+    def _undone_unless_kept(self) -> Iterator[Callable[[], None]]:
+        whole = View(self.planner.view.store)
+        with trial_of(whole, skip_absent=True) as trial, ExitStack() as attributes:
+            for delegation in self.planner.hooks.delegations:
+                attributes.callback(delegation.attributes())
+
+            def keep() -> None:
+                attributes.pop_all()
+                trial.keep()
+
+            yield keep
+
+    def rehearse(self) -> None:
+        """Find what the hooks would say. They run on copies, but a closure can reach the model."""
+        if self.planner.hooks.delegations and not self.problems:
+            with self._undone_unless_kept():
+                self._run_hooks(rehearsal=True)
+
+    def _run_hooks(self, rehearsal: bool) -> None:
         """Let such modules load themselves, or copies of themselves, and record what they say."""
         planner = self.planner
         missing, leftovers = dict[str, Shape](), dict[str, Shape]()
         for delegation in planner.hooks.delegations:
+            kept = tuple(s.name for s in delegation.slots.values() if s.name in planner.kept)
             try:
-                absent, unexpected = delegation.run(planner.source.versions, rehearsal)
+                with trial_of(View(planner.view.store, kept), skip_absent=True):
+                    absent, unexpected = delegation.run(planner.source.versions, rehearsal)
             except (RuntimeError, KeyError) as error:
                 what, why = "refused by its module's own loading code", " ".join(str(error).split())
                 self.problems.add(what, delegation.site.name + "*", why[:400])
@@ -105,15 +148,15 @@ class Execution:
         planner, hooks = self.planner, self.planner.hooks
         self.problems.check("loaded")
         if hooks.delegations or hooks.extra_states:
-            with trial_of(planner.view, skip_absent=True) as trial:
+            with self._undone_unless_kept() as keep:
                 self._write.commit("loaded", "loading")
-                self.run_hooks(rehearsal=False)
+                self._run_hooks(rehearsal=False)
                 self.problems.check("loaded")
                 for site, name in hooks.extra_states:
                     site.module.set_extra_state(planner.source.extras[str(name)])
                 handed = [slot for each in hooks.delegations for slot in each.slots.values()]
                 Prepared(planner.view.store.listing(), handed, []).run()
-                trial.keep()
+                keep()
         else:
             self._write.commit("loaded", "loading")
         self._reshaping.commit()

@@ -1,7 +1,8 @@
 """Modules that take part in their own loading: by hooks, or with extra state."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,9 @@ from retouch.features.loading.matching import Matching
 from retouch.features.loading.sources import Item, Source
 from retouch.stores.slot import Site, Slot
 from retouch.stores.structure import has_extra_state, is_torchs_own
+
+# Modules whose own code is running now; it may call `rt.load` on the module itself.
+_loading: ContextVar[tuple[nn.Module, ...]] = ContextVar("loading", default=())
 
 
 @cache
@@ -29,7 +33,10 @@ def _hooked_sites(sites: Sequence[Site]) -> list[Site]:
         own_hooks = (before or after) and not all(
             map(is_torchs_own, (*before.values(), *after.values()))
         )
-        if own_hooks or _is_foreign(private.load_method_of(type(module))):
+        own_method = _is_foreign(private.load_method_of(type(module)))
+        if not site.key and not own_method:  # torch calls the public method on the root alone
+            own_method = not type(module).load_state_dict.__module__.startswith("torch.")
+        if (own_hooks or own_method) and module not in _loading.get():
             if not (found and _path_within(found[-1], site) is not None):
                 found.append(site)
     return found
@@ -59,9 +66,33 @@ class Delegation:
             {key: v.clone() if isinstance(v, Tensor) else v for key, v in self.state.items()},
             self._versions(versions),
         )
-        with torch.inference_mode(any(t.is_inference() for t in module.parameters())):
-            result = module.load_state_dict(state, strict=False)
+        ready = (t for t in module.parameters() if not nn.parameter.is_lazy(t))
+        token = _loading.set((*_loading.get(), module))
+        try:
+            with torch.inference_mode(any(t.is_inference() for t in ready)):
+                result: Any = module.load_state_dict(state, strict=False)
+        finally:
+            _loading.reset(token)
+        if not hasattr(result, "missing_keys"):  # an override that does not say
+            own = {key for key, slot in self.slots.items() if slot.persistent}
+            return sorted(own - set(self.state)), sorted(set(self.state) - own)
         return list(result.missing_keys), list(result.unexpected_keys)
+
+    def attributes(self) -> Callable[[], None]:
+        """Note the plain attributes, where hooks keep caches; the result puts them back."""
+        fields = [(part, dict(vars(part))) for part in self.site.module.modules()]
+        tensors = [t for _, own in fields for t in own.values() if type(t) is Tensor and t.is_leaf]
+        copies = [tensor.detach().clone() for tensor in tensors]
+
+        def restore() -> None:
+            for part, own in fields:
+                vars(part).clear()
+                vars(part).update(own)
+            for tensor, values in zip(tensors, copies, strict=True):
+                if tensor.shape == values.shape and not tensor.equal(values):
+                    tensor.data.copy_(values)
+
+        return restore
 
     def _versions(self, versions: Mapping[str, Any]) -> dict[str, Any]:
         """The source's record of module versions, moved to this module's names."""
@@ -77,9 +108,13 @@ class Delegation:
 class Hooks:
     """All such modules of a model."""
 
-    def __init__(self, sites: Sequence[Site]) -> None:
-        self._sites = sites
+    def __init__(self, sites: Sequence[Site], selection: Sequence[Slot] | None) -> None:
+        """With a selection, only the modules around it take part, and extra state is left alone."""
+        self._sites = sites if selection is None else ()
         self._by_site = {site: Delegation(site) for site in _hooked_sites(sites)}
+        if selection is not None:
+            around = {self.around(slot.site) for slot in selection}
+            self._by_site = {site: d for site, d in self._by_site.items() if d in around}
         self.delegations = list(self._by_site.values())
         # Each other module that takes extra state, with the source's name for that.
         self.extra_states: list[tuple[Site, str | None]] = []

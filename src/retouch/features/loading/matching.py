@@ -1,8 +1,10 @@
 """Which tensor of the source goes to which of the model. Only certain fixes are made."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from typing import Any
 
 from retouch.base import private
 from retouch.base.names import quote
@@ -98,27 +100,25 @@ class Matching:
         if any(mark in names for mark in ("module.", "_orig_mod.", "base_model.", "base_layer.")):
             self.respell(self.unwrap, "wrapper prefix removed", only_if_found=False)
             self.respell(_without_peft, "PEFT segment removed", only_if_found=False)
-        if "lora_" in names:
+        if self.pending and len(self._adapter_names) == 1:
             self.respell(self._with_adapter_name, "PEFT adapter name added")
 
     def _with_adapter_name(self, name: str) -> str:
         """PEFT saves `lora_A.weight` for a model's `lora_A.<adapter>.weight`."""
-        stem, _, last = name.rpartition(".")
-        if "lora_" not in name:
-            return name
-        adapters = self._adapter_names
-        if len(adapters) != 1:
-            return name
-        inner = f"{stem}.{adapters[0]}.{last}"
-        return inner if inner in self.model.all else f"{name}.{adapters[0]}"
+        (stem, _, last), adapter = name.rpartition("."), self._adapter_names[0]
+        options = f"{stem}.{adapter}.{last}", f"{name}.{adapter}", f"{name}.{adapter}.weight"
+        return next((option for option in options if option in self.model.all), name)
 
     @cached_property
     def _adapter_names(self) -> list[str]:
-        layers = {s.site.lora.module for s in self.model.all.values() if s.site and s.site.lora}
-        return sorted({name for layer in layers for name in getattr(layer, "r", ())})
+        layers: set[Any] = {site.lora.module for site in self.model.sites if site.lora}
+        return sorted({name for layer in layers for name in layer.active_adapters})
 
     def fill_peft_originals(self) -> None:
         """A plain model's tensor also goes to the original that PEFT keeps beside its own copy."""
+        for name in [name for name in self.pending if ".original_module." in name]:
+            if name.replace("original_module.", "") in self.matched:
+                self.ignore(name, "PEFT's trained copy is loaded in its place")
         for slot in self.model.all.values() if len(self.model.listed) < len(self.model.all) else ():
             item = self.matched.get(slot.name.replace("original_module.", ""))
             if slot.site and slot.site.refusal is UNUSED and item and self.is_open(slot):
@@ -190,4 +190,5 @@ def _stem(name: str) -> str:
 
 
 def _without_peft(name: str) -> str:
+    name = re.sub(r"\.modules_to_save\.[^.]+\.", ".", name)
     return name.replace("base_model.model.", "", 1).replace(".base_layer.", ".")

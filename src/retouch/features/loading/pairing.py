@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
     def read(self) -> Tensor:
         """The values, with a matrix as (outputs, inputs)."""
-        tensor = self.use.slot.source().load()
+        tensor = self.use.tensor.detach()
         tensor = tensor.T if self.use.turned else tensor
         return tensor[self.start : self.stop] if tensor.ndim else tensor
 
@@ -60,7 +60,7 @@ class Pairing:
             values = (
                 torch.cat([part.read() for part in parts]) if len(parts) > 1 else parts[0].read()
             )
-            use.slot.source().load().copy_(values.T if use.turned else values)
+            use.tensor.detach().copy_(values.T if use.turned else values)
 
     def _single(self, use: Use) -> list[Part]:
         after = self._after_last(use)
@@ -94,6 +94,8 @@ class Pairing:
         waiting = [part for part in self._waiting if part.use.shape[1] == inputs]
         if not any(_same_input(part.use, use) for part in waiting):
             group = [u for u in fitting if _same_input(u, use)]
+            if 0 < sum(u.shape[0] for u in group) < outputs:  # as in cross-attention
+                group = fitting[:MOST_PARTS]
             if group or not waiting:
                 like = [u for u in fitting if u.shape[0] == outputs][:1]
                 waiting = self._ordered(group or like or fitting[:MOST_PARTS], use.shape)

@@ -24,7 +24,7 @@ class Planner:
     def __init__(self, view: View, source: Any, rules: Rules) -> None:
         self.view, self.rules = view, rules
         self.model = model = view.store.listing()
-        self.hooks = Hooks(model.sites if view.names is None else ())
+        self.hooks = Hooks(model.sites, None if view.names is None else view.slots(model))
         self.source = read_source(source, rules.key, model, bool(self.hooks.delegations))
         chosen = [slot for selector in rules.keep for slot in self._selected(selector)]
         self.kept_by_name = {part.name for slot in chosen for part in (slot, *slot.leaves())}
@@ -48,7 +48,7 @@ class Planner:
         self._ignore_spare()
 
     def _selected(self, selector: Any) -> list[Slot]:
-        return select(self.view, selector).slots(self.model)
+        return select(self.view, selector, self.model).slots(self.model)
 
     def _spare(self) -> set[str]:
         """The source's names that `unused` selects."""
@@ -66,8 +66,8 @@ class Planner:
             items, matching.unwrap, self.model, self.adapters
         )
         matching.start(renamed, items)
-        models = declared.outermost_models(self.model.sites) if matching.pending else []
-        conversions = [partial(declared.convert, matching, site) for site in models]
+        models = declared.outermost_models(self.model, self.kept) if matching.pending else []
+        conversions = [partial(declared.convert, matching, s, len(models) == 1) for s in models]
         local = [matching.fix_wrappers, matching.fix_norm_names]
         prefix = partial(matching.fix_prefix, self.spare)
         # One transformers model knows its own prefix; several must first be told apart by theirs.

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from retouch.base.errors import RetouchValueError
-from retouch.base.names import compress
+from retouch.base.names import brief, compress
 from retouch.features.adapters.base import Adapter, Transpose
 from retouch.features.compare import compare, gap
 from retouch.features.loading.execution import Execution
@@ -21,7 +21,7 @@ from retouch.plan.view import View
 from retouch.stores.module import module_store
 from retouch.stores.store import Listing
 
-CERTAIN = 2e-6  # a relative gap that only rounding explains, so that no other order need be tried
+CERTAIN = 2e-6  # a relative gap that rounding alone explains
 _COUNTER = "num_batches_tracked"
 
 
@@ -67,18 +67,44 @@ def discover(model: nn.Module, reference: nn.Module, example: Any, given: Rules)
         return (strangers, error), pairing
 
     score, best = attempt({})
-    tried: set[Hashable] = set()
-    while score[1] > CERTAIN and (kinds := [kind for kind in best.choices if kind not in tried]):
-        tried.add(kinds[0])
-        for order in range(1, best.choices[kinds[0]]):
-            if (
-                score[1] > CERTAIN
-                and (other := attempt({**best.orders, kinds[0]: order}))[0] < score
-            ):
-                score, best = other
+    tried: dict[Hashable, list[tuple[tuple[float, float], Pairing]]] = {}
+    while kinds := [kind for kind in best.choices if kind not in tried]:
+        others = ({**best.orders, kinds[0]: n} for n in range(1, best.choices[kinds[0]]))
+        tried[kinds[0]] = [(score, best), *map(attempt, others)]
+        score, best = min(tried[kinds[0]], key=lambda result: result[0])
     if score[1] > CERTAIN:
         attempt(best.orders, check=True)
+    # Other orders may have done as well only because the example cannot tell them apart.
+    for kind, results in tried.items():
+        (strangers, error), _ = min(results, key=lambda result: result[0])
+        equals = [p for (s, e), p in results if s == strangers and e <= max(10 * error, CERTAIN)]
+        order = _by_names(equals).orders.get(kind, 0)
+        if order != best.orders.get(kind, 0):
+            best = attempt({**best.orders, kind: order})[1]
     return _rules(best, module_store(model).listing(), theirs.listing)
+
+
+def _by_names(equals: list[Pairing]) -> Pairing:
+    """Of pairings that fit equally, the one whose layers have the same names; else stop."""
+
+    def links(pairing: Pairing) -> set[tuple[str, str, int, int]]:
+        pairs = pairing.pairs.items()
+        return {
+            (u.slot.name, p.use.slot.name, p.start, n) for u, ps in pairs for n, p in enumerate(ps)
+        }
+
+    distinct = {frozenset(links(pairing)): pairing for pairing in reversed(equals)}
+    if len(distinct) == 1:
+        return equals[0]
+    shared = frozenset.intersection(*distinct)
+    for found, pairing in distinct.items():
+        if all(a.split(".")[-2:] == b.split(".")[-2:] for a, b, _, _ in found - shared):
+            return pairing
+    unsure = sorted({name for found in distinct for name, *_ in found - shared})
+    raise RetouchValueError(
+        f"nothing was loaded: this example gives the same outputs whichever way {brief(unsure)} "
+        "are paired. Use a varied example of several tokens, or give rename= in place of example=."
+    )
 
 
 def _rules(pairing: Pairing, model: Listing, reference: Listing) -> Rules:

@@ -194,6 +194,10 @@ def _adapters(rule: Any) -> list[Adapter]:
                 f"{part!r:.80} is no adapter. Write one of {', '.join(map(quote, _ADAPTERS))}, or "
                 '{ use = "overlap", fill = "zero" }; put quotes around names with dots.'
             )
+        if unknown := options.keys() - (known := vars(_ADAPTERS[name]())).keys():
+            raise ValueError(
+                f"{name} has no option {unknown.pop()}; it has: {', '.join(known) or 'none'}."
+            )
         if isinstance(options.get("blocks"), dict):
             options["blocks"] = {int(axis): counts for axis, counts in options["blocks"].items()}
         found.append(_ADAPTERS[name](**options))

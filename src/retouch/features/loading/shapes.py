@@ -1,5 +1,6 @@
 """Applies adapters, and finds the shapes and orientations that remain unexplained."""
 
+import re
 from collections.abc import Iterable
 
 from torch import nn
@@ -38,7 +39,7 @@ class Shaper:
         if done.value is not item.value and done.fixes != item.fixes:
             self.adapted.add(slot.name)
         transposed = any(isinstance(adapter, Transpose) for adapter in chain or ())
-        if len(old) == 2 and old[0] != old[1] and (transposed or tuple(old) == tuple(new)[::-1]):
+        if len(old) == 2 and (transposed or tuple(new) != tuple(old) == tuple(new)[::-1]):
             self.turned.append(slot.name)
         return Item(done.value, item.origins, done.fixes, done.slot)
 
@@ -88,6 +89,7 @@ def _says_which_way(chain: list[Adapter] | None) -> bool:
 
 def _block(name: str) -> str:
     """The numbered block that a layer is part of, or else its parent module."""
-    parents = name.split(".")[:-2]
+    # In `to_out.0.weight` the layer is `to_out.0`.
+    parents = re.sub(r"\.[0-9]+(\.[^.]*)$", r"\1", name).split(".")[:-2]
     depth = next((n + 1 for n, part in enumerate(parents) if part.isdigit()), len(parents))
     return "".join(f"{part}." for part in parents[:depth])

@@ -19,6 +19,7 @@ from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import is_ordinary
 from retouch.stores.store import Listing
 from retouch.stores.values import Value
+from retouch.stores.wrappers import UNUSED
 from retouch.views.weights import Weights, view_of
 
 
@@ -68,7 +69,7 @@ def read_source(source: Any, key: str | None, model: Listing, as_saved: bool) ->
     elif as_saved and isinstance(source, nn.Module):
         states, direct, versions = state_dicts(source.state_dict())
     else:
-        return _live(source)
+        return _live(source, model)
     where = source if isinstance(source, str | os.PathLike) else "the source"
     key = _best_key(states, direct, model, where) if key is None else key
     found = Source({}, {}, versions.get(key, {}), key)
@@ -87,9 +88,13 @@ def read_source(source: Any, key: str | None, model: Listing, as_saved: bool) ->
     return found
 
 
-def _live(source: Any) -> Source:
+def _live(source: Any, model: Listing) -> Source:
     view = view_of(source)
-    slots = [slot for slot in view.slots(view.store.listing()) if slot.persistent]
+    listing = view.store.listing()
+    slots = [slot for slot in view.slots(listing) if slot.persistent]
+    if view.names is None:  # the originals that PEFT keeps beside its own copies
+        hidden = (s for s in listing.all.values() if s.site and s.site.refusal is UNUSED)
+        slots += [slot for slot in hidden if slot.persistent and slot.name in model.all]
     items = {
         slot.name: Item(
             region(slot.name, slot.source(), view.index),

@@ -38,6 +38,7 @@ class Use:
     """The first use of a tensor in one role."""
 
     slot: Slot
+    tensor: Tensor  # the whole of it, as the model is about to read it
     role: str
     turned: bool  # a matrix stored as (inputs, outputs)
     input: Sketch | None
@@ -54,56 +55,70 @@ class Tracker:
 
     def __init__(self, model: nn.Module, hear: Callable[[Use], None]) -> None:
         self.listing, self.hear = module_store(model).listing(), hear
-        slots = [
-            s for s in self.listing.all.values() if s.memory and s.persistent and s.value.numel
-        ]
+        slots = [s for s in self.listing.all.values() if s.persistent and s.value.numel]
         spans = [
             (s.memory.address, s.memory.end, s) for s in self.listing.distinct(slots) if s.memory
         ]
         self._spans = sorted(spans, key=lambda span: span[:2])
         self._starts = [span[0] for span in self._spans]
+        self._derived: dict[int, tuple[Slot, Tensor]] = {}  # computed weights, by their storage
         self._roles: dict[str, list[str]] = {}
         self.inputs: list[Sketch] = []  # of every operation that first used a tensor
 
-    def _slot_of(self, item: object) -> Slot | None:
-        if not isinstance(item, Tensor) or item.layout is not torch.strided:
+    def _weight_in(self, item: Tensor) -> tuple[Slot, Tensor] | None:
+        """The weight that a tensor is a view of."""
+        if item.layout is not torch.strided:
             return None
         n = bisect_right(self._starts, item.data_ptr()) - 1
-        return self._spans[n][2] if n >= 0 and item.data_ptr() < self._spans[n][1] else None
+        if n >= 0 and item.data_ptr() < self._spans[n][1]:
+            return self._spans[n][2], self._spans[n][2].peek()
+        return self._derived.get(item.untyped_storage().data_ptr())
+
+    def _computes_weight(self, args: Any) -> Slot | None:
+        """The computed weight that an operation works towards, if it reads only such tensors."""
+        found = [self._weight_in(tensor) for tensor in tensors_in(args)]
+        slots = [self.listing.all[f[0].parent_name or f[0].name] for f in found if f]
+        return slots[0] if slots and all(found) and all(slot.raws for slot in slots) else None
 
     def __call__(self, name: str, args: Any, call: Callable[[], Any]) -> Any:
         """Report the uses in one operation, then run it."""
         if name in _VIEWS:
             return call()
+        if self.listing.computed and (computed := self._computes_weight(args)):
+            result = call()
+            for made in tensors_in(result):
+                self._derived[made.untyped_storage().data_ptr()] = computed, made
+            return result
         roles = next((r for key, r in _ROLES.items() if key in name), ())
         found = [
-            (roles[n] if n < len(roles) else None, slot, tensor)
+            (roles[n] if n < len(roles) else None, *weight, view)
             for n, arg in enumerate(args)
-            for tensor in tensors_in(arg)
-            if (slot := self._slot_of(tensor))
+            for view in tensors_in(arg)
+            if (weight := self._weight_in(view))
         ]
         found.sort(key=lambda use: use[0] not in ("left", "right"))  # a matrix before its bias
-        data = next((t for t in tensors_in(args) if not self._slot_of(t)), None) if found else None
+        data = (
+            next((t for t in tensors_in(args) if not self._weight_in(t)), None) if found else None
+        )
         seen: Sketch | None = None
-        for n, (role, slot, tensor) in enumerate(found):
-            role, turned = _role(role, slot, tensor)
-            earlier = self._roles.setdefault(slot.name, [])
-            names = self.listing.tied(slot)
+        for n, (role, slot, whole, view) in enumerate(found):
+            role, turned = _role(role, whole, view)
+            earlier, names = self._roles.setdefault(slot.name, []), self.listing.tied(slot)
             # A tied tensor goes by its next name for each new role, as embedding and then as head.
             if role not in earlier and len(earlier) < len(names):
                 earlier.append(role)
                 if seen is None and data is not None:
                     self.inputs.append(seen := sketch(data))
-                self.hear(Use(names[len(earlier) - 1], role, turned, seen, n > 0))
+                self.hear(Use(names[len(earlier) - 1], whole, role, turned, seen, n > 0))
         return call()
 
 
-def _role(role: str | None, slot: Slot, view: Tensor) -> tuple[str, bool]:
-    rank = len(slot.value.shape)
+def _role(role: str | None, whole: Tensor, view: Tensor) -> tuple[str, bool]:
+    rank = whole.ndim
     if role in ("left", "right") and rank == 2 and view.ndim >= 2:
-        upright = view.stride(-1) == slot.peek().stride(1)
-        if 1 in slot.value.shape:
-            upright = view.shape[-1] == slot.value.shape[1]
+        upright = view.stride(-1) == whole.stride(1)
+        if 1 in whole.shape:
+            upright = view.shape[-1] == whole.shape[1]
         return "matrix", upright == (role == "right")
     if role in (None, "left", "right") or (role in ("scale", "shift") and rank > 1):
         return "other", False

@@ -52,7 +52,9 @@ def resize(
     listing = view.store.listing()
 
     def by_name(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-        chosen = ((slot, rule) for s, rule in pairs for slot in select(view, s).slots(listing))
+        chosen = (
+            (slot, rule) for s, rule in pairs for slot in select(view, s, listing).slots(listing)
+        )
         return {listing.first_name(slot): rule for slot, rule in chosen}
 
     wanted, rules = by_name(shapes.items()), by_name(Rules.of(adapt=adapt).adapt)

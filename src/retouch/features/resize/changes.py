@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from retouch.base.errors import RetouchIndexError, RetouchValueError
-from retouch.features.adapters.base import output_axis
+from retouch.features.adapters.base import output_axis, vocabulary_of
 from retouch.features.resize.layers import NORMS, is_affine
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
@@ -36,10 +36,14 @@ class Change:
         return tensor
 
 
+def _is_size(wanted: Any) -> bool:
+    return hasattr(wanted, "__index__") and not getattr(wanted, "ndim", 0)
+
+
 def _change_for(name: str, old: Shape, wanted: Any) -> Change:
     """A tuple is a shape, and an int the rows; other sequences and `{axis: ...}` are indices."""
-    if isinstance(wanted, int | tuple):
-        sizes = [wanted, *[None] * (len(old) - 1)] if isinstance(wanted, int) else wanted
+    if isinstance(wanted, tuple) or _is_size(wanted):
+        sizes = wanted if isinstance(wanted, tuple) else [wanted, *[None] * (len(old) - 1)]
         valid = len(sizes) == len(old) and all(
             n in (None, -1) or (hasattr(n, "__index__") and n > 0) for n in sizes
         )
@@ -57,6 +61,9 @@ def _change_for(name: str, old: Shape, wanted: Any) -> Change:
         )
     change = Change(list(old))
     for axis, rows in wanted.items() if isinstance(wanted, Mapping) else [(0, wanted)]:
+        if _is_size(rows) and rows > 0 and -len(old) <= axis < len(old):
+            change.shape[axis] = operator.index(rows)
+            continue
         try:
             index = torch.arange(old[axis], device="cpu")[torch.as_tensor(rows).cpu()].flatten()
         except (IndexError, TypeError, ValueError, RuntimeError) as error:
@@ -70,8 +77,14 @@ def _change_for(name: str, old: Shape, wanted: Any) -> Change:
 
 
 def _linked(slot: Slot, listing: Listing) -> Iterator[tuple[int, Slot, int]]:
-    """Each axis of a tensor that another tensor of its module shares, with that tensor and axis."""
+    """Each axis of a tensor that another shares, with that tensor and its axis."""
     module = slot.site.module if slot.site else None
+    if slot.attribute == "weight" and (found := vocabulary_of(slot)):
+        ends = (s for s in listing.listed if s.site and s.site.module in found[1:])
+        same = (
+            s for s in ends if s.attribute == "weight" and s.value.shape[0] == slot.value.shape[0]
+        )
+        yield from ((0, other, 0) for other in same if other is not slot)
     for attribute in "weight", "bias", "running_mean", "running_var":
         other = listing.all.get(slot.site.name + attribute) if slot.site else None
         if other is None or other is slot:

@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from retouch.base import private
 from retouch.base.errors import Problems
-from retouch.features import freeze, trial
+from retouch.features import trial
 from retouch.features.adapters.base import output_axis
+from retouch.features.freezing import guard
 from retouch.plan.undo import set_data
 from retouch.plan.write import Prepared
 from retouch.stores.memory import Memory
@@ -192,9 +193,7 @@ class Reshaping:
         if any(saved.holds(slot.held) for saved in trial.running):
             return "a trial is open on it, and could not undo a new shape; resize outside the trial"
         return (
-            "rt.freeze holds it; call .remove() first"
-            if freeze.holds(slot.held)
-            else slot.refusal()
+            "rt.freeze holds it; call .remove() first" if guard.holds(slot.held) else slot.refusal()
         )
 
     def commit(self, gradients: Mapping[Tensor, Tensor] | None = None) -> None:

@@ -33,6 +33,7 @@ class Migration:
         self.change, self.new = changes[spot.slot.name], spot.target.load()
         self._steps: list[Callable[[Tensor, float], Tensor]] = []
         self.carries = True  # unless an adapter mixes elements, which moments cannot follow
+        _check_groups(spot, self.change)
         weight = spot.sibling("bias", "weight") or spot
         name = spot.listing.first_name(weight.slot)
         _initialise(self.new, spot, changes[name].shape if name in changes else weight.target.shape)
@@ -77,6 +78,16 @@ def _groups(module: object) -> dict[int, int] | None:
     groups = getattr(module, "groups", 1)
     channels = {getattr(module, name, 0) for name in ("in_channels", "out_channels")}
     return {0: groups} if groups > 1 and channels != {groups} else None
+
+
+def _check_groups(spot: Spot, change: Change) -> None:
+    groups = (_groups(spot.module) or {0: 1})[0]
+    if groups > 1 and 0 in change.picks:
+        came_from = change.picks[0] // (spot.slot.value.shape[0] // groups)
+        if not came_from.equal(
+            torch.arange(len(came_from), device="cpu") * groups // len(came_from)
+        ):
+            raise AdaptError("the picks would move filters to another group; take as many of each")
 
 
 def _initialise(new: Tensor, spot: Spot, weight: Shape | list[int]) -> None:

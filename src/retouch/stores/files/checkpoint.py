@@ -13,7 +13,7 @@ from retouch.base.names import brief, quote
 from retouch.stores.files import safetensors
 from retouch.stores.files.extent import OpenFile
 from retouch.stores.files.formats import format_of
-from retouch.stores.files.locations import USUAL, locate, read_index
+from retouch.stores.files.locations import OTHER_STEMS, USUAL, locate, read_index
 from retouch.stores.slot import Slot, counts_as_buffer
 from retouch.stores.store import Listing, Store
 from retouch.stores.values import Value
@@ -52,6 +52,7 @@ class Checkpoint:
     versions: dict[str, Any] = field(default_factory=dict)  # of modules, for each key
     metadata: dict[str, str] = field(default_factory=dict)
     files: list[OpenFile] = field(default_factory=list)
+    bare: bool = True  # whether it holds one state dict and nothing else
 
     def store(self, key: str | None = None, draft: bool = False) -> "FileStore":
         """The state dict under `key`, which may be left out if there is only one."""
@@ -88,6 +89,7 @@ class FileStore(Store):
         reason = None if draft else READ_ONLY
         super().__init__(FileSlot(k, v, reason) for k, v in state.items() if isinstance(v, Value))
         self.checkpoint, self.key, self.deferred = checkpoint, key, draft
+        self.stem = next((s for s in OTHER_STEMS if checkpoint.path.name.startswith(s)), "model")
         self._extra = {k: v for k, v in state.items() if not isinstance(v, Value)}
 
     @property
@@ -110,11 +112,11 @@ class FileStore(Store):
         )
 
     def rename(self, names: Mapping[str, str]) -> None:
-        """Keep only these tensors of the draft, under new names."""
+        """Keep only these entries of the draft, under new names."""
         old = self._listing.all
-        self._listing = Listing(
-            FileSlot(b, old[a].value, None, old[a].identity) for a, b in names.items()
-        )
+        tensors = ((old[a], b) for a, b in names.items() if a in old)
+        self._listing = Listing(FileSlot(name, s.value, None, s.identity) for s, name in tensors)
+        self._extra = {names[name]: item for name, item in self._extra.items() if name in names}
 
     def versions(self) -> dict[str, Any]:
         """What the file recorded."""
@@ -129,8 +131,14 @@ class FileStore(Store):
         from retouch.stores.files.companions import in_folder
 
         path = self.checkpoint.path
-        folder = self.checkpoint.folder or (path.name in USUAL and path.parent)
+        folder = self.checkpoint.folder or (
+            (path.name in USUAL or self.stem != "model") and path.parent
+        )
         return partial(in_folder, folder.absolute()) if folder else dict
+
+    def is_only_part_of(self, path: Path) -> bool:
+        """True beside an optimizer, other weights or a pickled class."""
+        return not self.checkpoint.bare and path.exists() and path.samefile(self.checkpoint.path)
 
     def extra_state(self) -> dict[str, Any]:
         """Modules' extra state that the file holds."""
@@ -212,4 +220,5 @@ def _read_pickle(file: OpenFile, zipped: bool) -> Checkpoint:
         return values[id(item)]
 
     found = {key: {k: value_of(k, v) for k, v in state.items()} for key, state in states.items()}
-    return Checkpoint(file.path, None, found, direct, versions, files=[file])
+    bare = isinstance(tree, Mapping) and list(tree) == list(found.get("", ()))
+    return Checkpoint(file.path, None, found, direct, versions, files=[file], bare=bare)

@@ -2,17 +2,19 @@
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import glob
+from retouch.stores.files.locations import OTHER_STEMS
 
 # By name, so that stale weights, training state and private notes stay behind.
 _TRAVELS = glob(
     "{config.json,tokenizer.json,tokenizer_config.json,generation_config.json,adapter_config.json,"
     "preprocessor_config.json,processor_config.json,video_preprocessor_config.json,merges.txt,"
+    "hf_quant_config.json,target_vocab.json,spm_char.model,sentence_bert_config.json,"
     "quantize_config.json,special_tokens_map.json,added_tokens.json,normalizer.json,vocab.json,"
     "vocab.txt,chat_template.json,chat_template.jinja,tekken.json,bpe.codes,tokenizer.model,"
     "spiece.model,spm.model,sentencepiece.model,sentencepiece.bpe.model,source.spm,target.spm}"
@@ -42,15 +44,41 @@ def of_model(model: Any) -> Callable[[], dict[str, bytes]]:
     return files
 
 
+def config_in(companions: Mapping[str, bytes]) -> dict[str, Any]:
+    """The model's config, or nothing."""
+    try:
+        return dict(json.loads(companions.get("config.json", b"{}")))
+    except (ValueError, TypeError) as error:
+        raise RetouchValueError(f"a config.json is not valid: {error}") from None
+
+
 def with_dtype(companions: dict[str, bytes], dtype: str) -> dict[str, bytes]:
     """`from_pretrained` loads in the dtype that the config names, so that must follow."""
-    if "config.json" not in companions:
-        return companions
-    try:
-        config = json.loads(companions["config.json"])
-        parts = [config, *(part for part in config.values() if isinstance(part, dict))]
-    except (ValueError, AttributeError) as error:
-        raise RetouchValueError(f"the source's config.json is not valid: {error}") from None
-    for part in parts:
-        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
-    return companions | {"config.json": (json.dumps(config, indent=2) + "\n").encode()}
+    config = config_in(companions)
+    parts = [config, *(part for part in config.values() if isinstance(part, dict))]
+    wrong = [
+        (p, key) for p in parts for key in ("dtype", "torch_dtype") if p.get(key, dtype) != dtype
+    ]
+    for part, key in wrong:
+        part[key] = dtype
+    return companions | (
+        {"config.json": (json.dumps(config, indent=2) + "\n").encode()} if wrong else {}
+    )
+
+
+def leftovers_in(folder: Path, new: Mapping[str, bytes], stem: str) -> list[str]:
+    """Files of another model that would stay in `folder`, and change what loads from it."""
+    old = in_folder(folder)
+    kinds = {config_in(companions).get("model_type") for companions in (old, new)} - {None}
+    found = [name for name in old if name not in new] if len(kinds) > 1 else []
+    others = {*OTHER_STEMS, "model", "pytorch_model"} - {
+        stem,
+        "pytorch_model" if stem == "model" else "",
+    }
+    found += [
+        f.name
+        for other in others
+        for f in folder.glob(f"{other}[.-]*")
+        if f.suffix in (".safetensors", ".bin")
+    ]
+    return sorted({*found, *({"adapter_config.json"} & old.keys() - new.keys())})

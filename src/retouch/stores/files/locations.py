@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -22,8 +23,14 @@ USUAL = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+OTHER_STEMS = ("adapter_model", "diffusion_pytorch_model")  # PEFT's and diffusers'
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
+_HUB_WEIGHTS = (
+    ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"],
+    ["*.safetensors", "*.safetensors.index.json"],
+    ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
+)
 _SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm"]
 
 
@@ -106,25 +113,27 @@ def _download(address: str) -> Path:
         ) from None
     repository, revision, inside = match[1], match[2], (match[3] or "").strip("/")
     prefix = f"{inside}/" if inside else ""
+
+    def fetch(patterns: list[str]) -> Path:
+        wanted = [prefix + pattern for pattern in patterns] + [inside] * bool(inside)
+        options = {
+            "revision": revision,
+            "allow_patterns": wanted,
+            "ignore_patterns": f"{prefix}*/*",
+        }
+        return Path(snapshot_download(repository, **options), inside)
+
     # One format only: repositories often hold the same weights several times.
-    for weights in (
-        ["model.safetensors", "model-*-of-*.safetensors"],
-        ["*.safetensors"],
-        ["pytorch_model*.bin"],
-    ):
-        wanted = [prefix + pattern for pattern in (*weights, *_SIDE_FILES)] + [inside] * bool(
-            inside
-        )
+    for weights in _HUB_WEIGHTS:
         try:
-            root = snapshot_download(
-                repository, revision=revision, allow_patterns=wanted, ignore_patterns=f"{prefix}*/*"
-            )
+            path = fetch(weights)
         except Exception as error:  # the hub's client raises its HTTP library's errors too
             reason = str(error).strip().partition("\n")[0]
             raise RetouchFileNotFoundError(
                 f"could not get {address} ({reason}). Check the name, the network and your token."
             ) from error
-        path = Path(root, inside)
         if path.is_file() or any(any(path.glob(pattern)) for pattern in weights):
             break
+    with suppress(OSError):  # offline, the weights are enough to load
+        fetch(_SIDE_FILES)
     return path

@@ -13,7 +13,9 @@ import torch
 
 from retouch.base import private
 from retouch.base.errors import Problems, RetouchError, RetouchOSError, RetouchValueError
+from retouch.base.names import brief
 from retouch.stores.files import safetensors
+from retouch.stores.files.companions import leftovers_in
 from retouch.stores.files.extent import OpenFile
 from retouch.stores.files.publishing import publishing, refuse_hub_cache
 from retouch.stores.files.standins import holds_stand_in
@@ -104,6 +106,11 @@ def plan_files(path: Path, contents: Contents, limit: int | str | None) -> dict[
     for name in (*odd, *contents.objects) if kind != "torch" else ():
         problems.add("that safetensors cannot hold", name, "", "Save to a .pt file.")
     problems.check("saved")
+    if kind == "folder" and (stale := leftovers_in(path, contents.companions, contents.stem)):
+        raise RetouchValueError(
+            f"nothing was saved: {path} holds files of another model, which would change what "
+            f"loads from it: {brief(stale, 12)}. Remove them, or save to another folder."
+        )
     if kind != "folder":
         return {path.name: list(contents.tensors)}
     shards, size, most = [list[str]()], 0, shard_bytes(limit)

@@ -1,0 +1,1 @@
+"""Keeps part of a tensor bit-identical while an optimizer trains the rest."""

@@ -1,0 +1,138 @@
+"""`rt.freeze`: from a selection and a mask to the elements of an optimizer's parameters."""
+
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, optim
+
+from retouch.base.errors import Problems, RetouchTypeError, RetouchValueError
+from retouch.features.freezing.guard import Guard, guards
+from retouch.formula.nodes import Program
+from retouch.plan.alignment import Alignment
+from retouch.plan.binding import Binder
+from retouch.plan.view import View
+from retouch.plan.write import fits
+from retouch.stores.memory import Memory, Ranges
+from retouch.stores.regions import region
+from retouch.stores.slots.plain import Plain, is_ordinary
+from retouch.views.formula import node_of
+from retouch.views.weights import view_of
+
+
+class Freeze:
+    """Lasts until `remove()`, or to the end of a `with` block."""
+
+    def __init__(self, optimizer: optim.Optimizer, masks: list[tuple[Tensor, Tensor]]) -> None:
+        self._optimizer, self._masks = optimizer, masks
+        guard = guards.get(optimizer) or guards.setdefault(optimizer, Guard(optimizer))
+        for parameter, mask in masks:
+            guard.set(
+                parameter,
+                [*(guard.parts[parameter].masks if parameter in guard.parts else ()), mask],
+            )
+
+    def remove(self) -> None:
+        """Let the optimizer train these elements again."""
+        masks, self._masks = self._masks, []
+        if not masks:
+            return
+        guard = guards[self._optimizer]
+        guard.settle()
+        for parameter, mask in masks:
+            guard.set(
+                parameter, [other for other in guard.parts[parameter].masks if other is not mask]
+            )
+        if not guard.parts:
+            for hook in guards.pop(self._optimizer).hooks:
+                hook.remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.remove()
+
+
+def freeze(selection: Any, optimizer: optim.Optimizer, mask: Any = None) -> Freeze:
+    """Keep a selection or region bit-identical under an optimizer, weight decay and momentum too.
+
+    `mask` narrows it to where a boolean tensor, mapping or formula is true. Frozen gradients are
+    zeroed after each backward pass. Buffers are not an optimizer's, and are left out.
+
+    >>> import torch, retouch as rt
+    >>> table = torch.nn.Embedding(4, 2)
+    >>> optimizer, before = torch.optim.AdamW(table.parameters()), table.weight.clone()
+    >>> with rt.freeze(rt.weights(table).at[:3], optimizer):
+    ...     table.weight.sum().backward()
+    ...     optimizer.step()
+    >>> (table.weight == before).all(1).tolist()
+    [True, True, True, False]
+    """
+    while isinstance(getattr(optimizer, "optimizer", None), optim.Optimizer):
+        optimizer = optimizer.optimizer  # type: ignore[attr-defined]  # under Accelerate or Lightning
+    if not isinstance(optimizer, optim.Optimizer):
+        raise RetouchTypeError("write rt.freeze(selection, optimizer), with a torch optimizer.")
+    problems, view = Problems(), view_of(selection)
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    trained: dict[object, list[Tensor]] = {}  # by memory, so that `p.data` finds `p`
+    for parameter in filter(is_ordinary, parameters):
+        trained.setdefault(Memory(parameter).identity, []).append(parameter)
+    ranges = Ranges([Memory(group[0]) for group in trained.values()])
+    masks = []
+    for raw, frozen in _masks(view, mask, problems):
+        found = trained.get(raw.identity, [])
+        masks += [(parameter, frozen) for parameter in found]
+        if not found and (raw.held.requires_grad or ranges.overlaps(raw.memory)):
+            fix = "Pass the optimizer that trains them; for a part of a tensor, use .at[...]."
+            problems.add("that this optimizer does not hold", raw.name, "", fix)
+    problems.check("frozen")
+    if not masks:
+        raise RetouchValueError(
+            "nothing was frozen: the selection has no parameter of this optimizer."
+        )
+    return Freeze(optimizer, masks)
+
+
+def _masks(view: View, mask: Any, problems: Problems) -> Iterator[tuple[Plain, Tensor]]:
+    """Each raw parameter of a view, with the elements to freeze."""
+    listing = view.store.listing()
+    slots = [slot for slot in view.slots(listing) if not slot.buffer]
+    alignment = Alignment(
+        view, listing, Binder(Program(node_of(True if mask is None else mask))), problems
+    )
+    for slot in slots:
+        found = alignment.operands(slot)
+        entry = None if found is None else alignment.entry(slot, found)
+        frozen = torch.zeros(slot.value.shape, dtype=torch.bool, device=slot.value.device)
+        if entry is None or not fits(
+            slot.name, entry.value, region(slot.name, Memory(frozen), view.index), problems
+        ):
+            continue
+        frozen[view.index.on(frozen.device) if view.index else ...] = (
+            entry.value.ready().load().to(frozen)
+        )
+        if view.index and not region(slot.name, slot.value, view.index).numel:
+            problems.add("whose region is empty", slot.name, f"shape {tuple(slot.value.shape)}")
+        for raw in slot.leaves():
+            aliases = listing.sharing.get(raw.name, [raw])
+            if raw.buffer:
+                continue
+            if not isinstance(raw, Plain) or any(
+                other.identity != raw.identity for other in aliases
+            ):
+                problems.add(
+                    "that cannot be frozen",
+                    slot.name,
+                    raw.refusal() or "another tensor is a different view of it",
+                )
+            elif raw is slot or slot.unmasked or bool(frozen.all()):
+                own = (
+                    frozen if frozen.shape == raw.value.shape else frozen.new_ones(raw.value.shape)
+                )
+                yield raw, own
+            else:
+                problems.add(
+                    "that cannot be frozen", slot.name, "it is computed, so only all of it can be"
+                )

@@ -1,0 +1,96 @@
+"""The frozen part of one parameter, and how a step is kept away from it."""
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, optim
+
+COMPACT = 0.25  # the share of free elements below which gathering them and their state pays
+
+
+class _Elements:
+    """The true elements of a mask, as whole rows where they are that."""
+
+    def __init__(self, mask: Tensor) -> None:
+        rows = mask.reshape(len(mask) if mask.ndim else 1, -1)
+        self.by_rows = mask.ndim > 0 and bool((rows.all(1) == rows.any(1)).all())
+        self.index = (rows.any(1) if self.by_rows else mask.flatten()).nonzero()[:, 0]
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        index = self.index = self.index.to(tensor.device)
+        return tensor.index_select(0, index) if self.by_rows else tensor.take(index)
+
+    def scatter(self, tensor: Tensor, values: Tensor) -> None:
+        index = self.index.to(tensor.device)
+        tensor.index_copy_(0, index, values) if self.by_rows else tensor.put_(index, values)
+
+    def clear(self, tensor: Tensor) -> None:
+        index = self.index.to(tensor.device)
+        if self.by_rows:
+            tensor.index_fill_(0, index, 0)
+        else:
+            tensor.put_(index, tensor.new_zeros(()).expand(index.shape))
+
+
+class Part:
+    """The frozen part of one parameter, under one optimizer."""
+
+    def __init__(self, masks: list[Tensor], elementwise: bool) -> None:
+        self.masks, self.elementwise = masks, elementwise
+        self.mask = torch.stack(masks).any(0) if len(masks) > 1 else masks[0]
+        free = self.mask.numel() - int(self.mask.count_nonzero())
+        self.compact = elementwise and free <= COMPACT * self.mask.numel()
+        self.elements = _Elements(~self.mask if self.compact else self.mask)
+
+    def clear_gradient(self, parameter: Tensor) -> None:
+        """After each backward pass, so that clipping and scaling see only what will be applied."""
+        gradient = parameter.grad
+        if gradient is None:
+            return
+        with torch.no_grad():
+            if gradient.is_sparse:
+                gradient = parameter.grad = gradient.coalesce()
+                gradient.values()[self.mask.to(gradient.device)[tuple(gradient.indices())]] = 0
+            elif self.compact:
+                free = self.elements.gather(gradient)
+                self.elements.scatter(gradient.zero_(), free)
+            else:
+                self.elements.clear(gradient)
+
+    def protect(self, parameter: Tensor, optimizer: optim.Optimizer, undo: ExitStack) -> None:
+        """Arrange for a step to leave the frozen elements alone; `undo` runs after it."""
+        gradient, elements = parameter.grad, self.elements
+        if gradient is None and self.elementwise:
+            return
+        if gradient is None or not self.compact or gradient.is_sparse:
+            frozen = _Elements(self.mask) if self.compact else elements
+            undo.callback(frozen.scatter, parameter, frozen.gather(parameter))
+            return
+        parameter.grad = None
+        undo.callback(setattr, parameter, "grad", gradient)
+        group = next(
+            g["params"] for g in optimizer.param_groups if any(p is parameter for p in g["params"])
+        )
+        small, state = elements.gather(parameter).requires_grad_(), optimizer.state[parameter]
+        small.grad = elements.gather(gradient)
+        optimizer.state[small] = {
+            k: elements.gather(v) if _is_like(v, parameter) else v for k, v in state.items()
+        }
+        group.append(small)
+
+        def finish() -> None:
+            group[:] = [p for p in group if p is not small]
+            elements.scatter(parameter, small)
+            for key, value in optimizer.state.pop(small).items():
+                if _is_like(value, small):
+                    if not _is_like(state.get(key), parameter):
+                        state[key] = torch.zeros_like(parameter, dtype=value.dtype)
+                    elements.scatter(state[key], value)
+                else:
+                    state[key] = value
+
+        undo.callback(finish)
+
+
+def _is_like(value: object, tensor: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == tensor.shape
