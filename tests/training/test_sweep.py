@@ -107,3 +107,9 @@ def test_plots(levels, tmp_path):
 def test_an_edit_may_return_any_value(edit):
     (row,) = rt.sweep(nn.Linear(1, 1, bias=False), lambda m: m.weight, edit)
     assert row["mean"] == 0 != row["change"]
+
+
+def test_an_edit_outside_the_selection_is_stopped():
+    model = mlp()
+    with unchanged(model), pytest.raises(rt.RetouchError, match="did not copy"):
+        rt.sweep(model, score, lambda w, level, seed: add_noise(rt.weights(model), 1, seed))

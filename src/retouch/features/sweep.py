@@ -4,7 +4,7 @@ import inspect
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from retouch.base.errors import RetouchImportError, RetouchTypeError, RetouchValueError
@@ -16,6 +16,8 @@ from retouch.features.trial import saved
 from retouch.plan.history import Watch
 from retouch.plan.view import View
 from retouch.plan.write import observer
+from retouch.stores.slot import Slot
+from retouch.stores.store import Listing, Store
 from retouch.stores.values import Value
 from retouch.views.formula import Formula, checked_seed
 from retouch.views.weights import Weights, select, view_of
@@ -120,7 +122,7 @@ def sweep(
                     for level in levels:
                         scores, lost = [], list[tuple[float, float]]()
                         for run in seeds:
-                            with _measuring(lost if run == seed else None):
+                            with _observed(part, listing, lost) if run == seed else nullcontext():
                                 _apply(edit, Weights(part), level, run)
                             scores.append(score())
                             before.restore()
@@ -157,15 +159,25 @@ def _scorer(evaluate: Callable[..., Any], model: Any) -> Callable[[], float]:
 
 
 @contextmanager
-def _measuring(counts: list[tuple[float, float]] | None) -> Iterator[None]:
-    def observe(target: Value, value: Value) -> None:
-        if counts is not None and (found := lost_to_rounding(target, value)):
-            counts.append(found)
+def _observed(part: View, listing: Listing, counts: list[tuple[float, float]]) -> Iterator[None]:
+    """Count what rounding loses, and stop a write that would not be restored."""
+    allowed = set(map(listing.first_name, part.slots(listing)))
 
-    with ExitStack() as stack:
-        if counts is not None:
-            stack.callback(observer.reset, observer.set(observe))
+    def observe(store: Store, slot: Slot, target: Value, value: Value) -> None:
+        if store.origin != part.origin:
+            return
+        if not (slot.buffer or slot.parent_name or listing.first_name(slot) in allowed):
+            raise RetouchValueError(
+                f"nothing was written: the edit reaches {slot.name}, which the sweep did not copy. "
+                "Write only to the selection that edit is given, or widen it with together=True."
+            )
+        counts.extend(filter(None, [lost_to_rounding(target, value)]))
+
+    token = observer.set(observe)
+    try:
         yield
+    finally:
+        observer.reset(token)
 
 
 def _row(

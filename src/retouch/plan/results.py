@@ -8,7 +8,7 @@ from torch import Tensor
 from retouch.base.errors import Problems, RetouchKeyError, RetouchValueError
 from retouch.engines.expression import rounded
 from retouch.formula.dtypes import BOOL, FLOAT, kind
-from retouch.formula.nodes import Map, Program, Ref, Stat
+from retouch.formula.nodes import Map, Program, Ref
 from retouch.plan.alignment import Alignment
 from retouch.plan.binding import Binder, Operands, read
 from retouch.plan.quantized import REFUSAL, quantized
@@ -34,7 +34,7 @@ class Results:
         self.problems = Problems()
         self.alignment = Alignment(self.first.view, self.listing, self.binder, self.problems)
         self.alignment.own = None  # there is no target whose integer buffers should give way
-        self._wholes = any(isinstance(node, Map | Stat) for node in program.everything)
+        self._maps = any(isinstance(node, Map) for node in program.everything)
         self._shared: dict[object, Value] = {}
 
     def all(self, verb: str) -> list[tuple[Slot, Value]]:
@@ -89,12 +89,9 @@ class Results:
 
     def _result(self, slot: Slot, found: Operands) -> Value | None:
         like = self._like(slot)
-        if self.saving and self._wholes and not (slot.buffer and self.alignment.mixed):
-            if any(isinstance(node, Map) for node in self.program.everything):
-                dtype = self._wanted_dtype(like.dtype)
-                return Lazy(
-                    like.shape, dtype, self._later(slot, found, rounded(like, like.shape, dtype))
-                )
+        if self.saving and self._maps and not (slot.buffer and self.alignment.mixed):
+            like = rounded(like, like.shape, self._wanted_dtype(like.dtype))
+            return Lazy(like.shape, like.dtype, self._later(slot, found, like))
         entry = self.alignment.entry(slot, found)
         if entry is None:
             return None
@@ -103,9 +100,7 @@ class Results:
             return value
         natural = like.dtype
         if not self.saving and kind(value.dtype) > kind(natural):
-            natural = (
-                torch.float32 if kind(value.dtype) == FLOAT and not value.shape else value.dtype
-            )
+            natural = value.dtype
         elif not self.saving and self.program.is_arithmetic and kind(natural) == FLOAT:
             natural = torch.float64 if natural == torch.float64 else torch.float32
         return self.stored(slot, value, natural)

@@ -35,8 +35,9 @@ OTHER_DTYPE = (
 
 MOST_DEFERRED = 64  # steps in the history of one tensor of a draft
 
-# Hears of each target and value just before the write; `rt.sweep` measures rounding with it.
-observer: ContextVar[Callable[[Value, Value], None] | None] = ContextVar("observer", default=None)
+# Hears of each write once it is checked. `rt.sweep` measures rounding with it, and may object.
+Observer = Callable[[Store, Slot, Value, Value], None]  # with the target and the value
+observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 class Entry:
@@ -84,7 +85,6 @@ class Write:
         self.strict, self.whole_floats = strict, whole_floats
         self.jobs: list[Job] = []
         self.read_values = False  # whether a check depended on elements
-        self._observed: list[tuple[Value, Value]] = []
         self._casts: dict[object, bool] = {}
         self._observe = observer.get()
         for entry in entries:
@@ -103,7 +103,7 @@ class Write:
         ):
             return
         if self._observe:
-            self._observed.append((target, value))
+            self._observe(self.store, slot, target, value)
         if slot.memory is None or self.store.deferred:
             self._add_indirect(slot, rounded(value, target.shape, target.dtype), index)
         else:
@@ -155,9 +155,6 @@ class Write:
             self._record(verb)
             return None
         self.problems.check(verb)
-        for target, value in self._observed:
-            assert self._observe
-            self._observe(target, value)
         jobs = self.jobs
         tasks = dispatch.prepare([job.target for job in jobs], [job.value for job in jobs])
         prepared = Prepared(self.listing, [job.slot for job in jobs], tasks)
