@@ -210,3 +210,24 @@ def test_repeats_notice_that_an_operand_moved_and_keep_none_alive():
     del other
     gc.collect()
     assert last() is None
+
+
+def test_momentum_for_a_computed_weight_must_start_from_its_gradients():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    layer(torch.ones(2)).square().sum().backward()
+    w, wrong = rt.weights(layer), rt.snapshot(layer)
+    with pytest.raises(rt.RetouchError, match=r"0 \* w\.grad"):
+        wrong += w.grad
+    momentum, expected = rt.snapshot(0 * w.grad), [p - p.grad for p in layer.parameters()]
+    momentum[...] = 0.9 * momentum + w.grad
+    w -= momentum
+    torch.testing.assert_close([*layer.parameters()], expected)
+
+
+def test_a_float64_scalar_keeps_its_precision():
+    x = torch.zeros(2)
+    rt.weights(x)[...] = rt.weights(torch.tensor(2.0**24 + 1, dtype=torch.float64)) - 2**24
+    assert x.tolist() == [1, 1]
+    z = torch.zeros(1, dtype=torch.complex128)
+    rt.weights(z)["tensor"][0] = 0.1j
+    assert z.item() == 0.1j

@@ -1,5 +1,7 @@
 """Each private torch name, pinned by what it must do. A failure here means torch moved it."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -21,6 +23,7 @@ def test_a_modules_own_tables():
     assert private.children_of(outer) == vars(outer)[private.CHILDREN] == {"0": norm}
     assert private.non_persistent_of(norm) == vars(norm)[private.NON_PERSISTENT] == {"cache"}
     assert private.versions_in(norm.state_dict()) == {"": {"version": private.version_of(norm)}}
+    assert list(vars(nn.ParameterDict({"a": norm.bias}))[private.PARAMETER_KEYS]) == ["a"]
     assert isinstance(norm, private.NormBase)
     assert isinstance(nn.ConvTranspose2d(1, 1, 1), private.ConvBase)
 
@@ -123,3 +126,14 @@ def test_packed_layers():
 def test_the_safe_unpickler():
     assert private.global_name("__builtin__", "set") == "builtins.set"
     assert "collections.OrderedDict" in private.default_globals()
+
+
+def test_parameters_of_a_subclass_and_weak_references():
+    class Own(torch.Tensor):
+        pass
+
+    assert vars(nn.Parameter(torch.ones(1).as_subclass(Own))) == {private.IS_PARAMETER: True}
+    lstm = nn.LSTM(1, 1)
+    with private.without_weak_references([lstm]):
+        assert not weakref.getweakrefs(lstm.bias_hh_l0)
+    assert weakref.getweakrefs(lstm.bias_hh_l0)

@@ -46,6 +46,8 @@ def test_a_snapshot_widens_only_for_arithmetic_that_succeeds():
     snap["0.bias"] = 1
     snap["0.bias"] += 1e-4
     assert snap["0.bias"].tolist() == pytest.approx([1.0001] * 6, abs=1e-6)
+    snap["2.bias"].fill_(1).lerp_(torch.zeros(3).half(), 1e-4)
+    assert snap["2.bias"].tolist() == pytest.approx([0.9999] * 3, abs=1e-6)
 
 
 def test_an_edited_snapshot_restores_its_new_value_not_its_old_raw_tensors(engine):
@@ -207,6 +209,8 @@ def test_init_materialises_a_meta_model():
             rt.init(model, rules, device="cpu")
     with pytest.raises(rt.RetouchError, match="meta"):
         rt.init(model, {"*": rt.weights(model) * 2}, device="cpu")
+    with pytest.raises(rt.RetouchError, match="all of it"):
+        rt.init(rt.weights(model).at[:1], {"*": 1}, device="cpu")
     assert parameter.is_meta
     rt.init(model, {"*.weight": nn.init.ones_, "*.bias": rt.uniform(1, 1)}, device="cpu")
     assert model.head.weight is model.emb.weight is parameter
@@ -315,3 +319,10 @@ def test_materialising_is_all_or_nothing_and_takes_recurrent_layers():
     del held
     rt.init(model, {"*": 0}, device="cpu")
     assert not model(torch.ones(3, 2))[0].any()
+
+
+def test_a_trial_restores_the_keys_of_a_parameter_dict():
+    parameters = nn.ParameterDict({"a": torch.ones(2)})
+    with unchanged(parameters), rt.trial(parameters):
+        parameters["b"] = parameters.pop("a")
+    assert list(parameters) == ["a"]

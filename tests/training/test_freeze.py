@@ -183,3 +183,13 @@ def test_fused_sgd_takes_a_tensor_back_that_was_frozen_from_the_start():
     assert same_bits(model[0].weight, before)
     step(model, optimizer)
     assert (model[0].weight != before).all()
+
+
+def test_a_scalar_parameter():
+    scale = nn.Parameter(torch.tensor(1.0))
+    optimizer = optim.AdamW([scale])
+    with rt.freeze(scale, optimizer):
+        for _ in range(2):
+            scale.backward()
+            optimizer.step()
+    assert scale == 1

@@ -101,6 +101,7 @@ def test_plots(levels, tmp_path):
     [
         lambda w, *_: dict.fromkeys(w, torch.zeros(1, 1)),
         lambda w, *_: 0,
+        lambda w, *_: rt.snapshot(w).__imul__(0),
         lambda w, *_: w["weight"] * 0,
     ],
 )
@@ -113,3 +114,9 @@ def test_an_edit_outside_the_selection_is_stopped():
     model = mlp()
     with unchanged(model), pytest.raises(rt.RetouchError, match="did not copy"):
         rt.sweep(model, score, lambda w, level, seed: add_noise(rt.weights(model), 1, seed))
+
+
+def test_rows_that_evaluation_rewrites_are_restored():
+    table = nn.Embedding(3, 4, max_norm=0.1)
+    with unchanged(table):
+        rt.sweep(table, lambda m: m(torch.arange(3)).sum(), add_noise, levels=[1])

@@ -33,6 +33,7 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 NON_PERSISTENT = "_non_persistent_buffers_set"
 IS_PARAMETER = "_is_param"  # what nn.Parameter sets on a tensor subclass, in place of wrapping it
+PARAMETER_KEYS = "_keys"  # of a ParameterDict
 EXTRA_STATE = "_extra_state"
 PACKED = "_packed_params"
 # Children through which wrappers hold the module they wrap.

@@ -23,6 +23,10 @@ def stand_ins(view: View, listing: Listing, device: torch.device) -> dict[str, P
                 f"nothing was initialised: {slot.name} is computed from meta tensors. "
                 "Materialise the model first, then prune or parametrize it."
             )
+        if view.index and isinstance(slot, Absent):
+            raise RetouchValueError(
+                f"nothing was initialised: {slot.name} needs a rule for all of it."
+            )
         offloaded = slot.site and hasattr(slot.site.module, "_hf_hook")
         if isinstance(slot, Absent) and slot.held.is_meta and not offloaded:
             name = listing.first_name(slot)

@@ -109,7 +109,7 @@ def sweep(
     parts = {slot.name: View(view.store, (slot.name,), view.index) for slot in slots}
     parts = {"all": chosen} if together or each is None else parts
     score = _scorer(evaluate, model)
-    buffers = View(view.store, tuple(slot.name for slot in listing.all.values() if slot.buffer))
+    buffers = View(view.store, tuple(slot.name for slot in listing.all.values() if _moves(slot)))
     with (
         saved(buffers) as statistics_before,
         progress("sweeping", len(parts) * len(levels) * repeats) as advance,
@@ -123,7 +123,7 @@ def sweep(
                         scores, lost = [], list[tuple[float, float]]()
                         for run in seeds:
                             with _observed(part, listing, lost) if run == seed else nullcontext():
-                                _apply(edit, Weights(part), level, run)
+                                _apply(edit, Weights(part), part.slots(listing), level, run)
                             scores.append(score())
                             before.restore()
                             statistics_before.restore()
@@ -135,11 +135,18 @@ def sweep(
     return result
 
 
-def _apply(edit: Callable[..., Any], selection: Weights, level: Any, seed: int) -> None:
+def _moves(slot: Slot) -> bool:
+    """Whether a forward pass may change a tensor."""
+    return slot.buffer or bool(slot.site and getattr(slot.site.module, "max_norm", None))
+
+
+def _apply(
+    edit: Callable[..., Any], selection: Weights, slots: list[Slot], level: Any, seed: int
+) -> None:
     watch = Watch()
     returned = edit(selection, level, seed)
     # What an in-place operation returns is already written.
-    if isinstance(returned, Formula) or (returned is not None and watch.quiet):
+    if isinstance(returned, Formula) or (returned is not None and not watch.saw(slots)):
         selection[...] = returned
 
 

@@ -132,8 +132,12 @@ class Alignment:
     def _with_gradients(self, slots: Sequence[Slot]) -> list[Slot]:
         refs = [ref for ref in self.binder.program.refs if ref.view.store.of_gradients]
         raws = [raw for raw in _raw_parameters(slots) if not raw.buffer]
+        computed = {s.parent_name for ref in refs for s in self.binder.listings[ref].listed}
+        for name in (raw.name for raw in raws if raw.name in computed):
+            fix = "Start from the gradients instead: state = rt.snapshot(0 * w.grad)."
+            self.problems.add("whose gradients belong to raw tensors", name, "", fix)
         found = [r for r in raws if not isinstance(self.binder.operands(self._names(r), refs), Ref)]
-        if not found:
+        if not (found or self.problems):
             raise RetouchValueError(
                 "nothing was written: no selected tensor has a gradient. Call loss.backward() "
                 "first, and check that the tensors have requires_grad=True."

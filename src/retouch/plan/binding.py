@@ -19,6 +19,7 @@ from retouch.stores.mapping import loose_slot
 from retouch.stores.memory import Memory
 from retouch.stores.regions import Index, region
 from retouch.stores.slot import Slot
+from retouch.stores.slots.refused import Refused
 from retouch.stores.store import Listing, Store
 from retouch.stores.values import Shape, Value
 
@@ -124,7 +125,7 @@ def expression(steps: Steps, operands: Sequence[Value], like: Value) -> Value:
             if shape and operand.shape != shape:
                 raise ShapeMismatchError(f"operands {tuple(shape)} and {tuple(operand.shape)}")
             shape = operand.shape
-            double = double or operand.dtype in _DOUBLE
+        double = double or (operand.dtype in _DOUBLE and type(operand) is not Constant)
     program = typed(steps, tuple([operand.dtype for operand in operands]), double)
     return Expression(program, operands, shape, like.device)
 
@@ -143,7 +144,14 @@ class _Binding:
 
     def leaf(self, node: Node) -> Value:
         if isinstance(node, Ref):
-            return self.scalar(read(node, self.found[node]))
+            slot = self.found[node]
+            value = read(node, slot)
+            # A float64 tensor sets the precision, and a Python number in a mapping does not.
+            return (
+                value
+                if value.dtype in _DOUBLE and not isinstance(slot, Refused)
+                else self.scalar(value)
+            )
         if isinstance(node, Noise):
             key = derive(self.binder.seeds[node], node.kind, self.name)
             stream = Stream(node.kind, key, self.like.shape, self.like.device)

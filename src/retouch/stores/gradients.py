@@ -77,6 +77,7 @@ class _Gradient(Plain):
 
 def _slot(owner: Slot, gradient: Tensor) -> Slot:
     slot = slot_for(owner.name, gradient, False, owner.site, owner.attribute)
+    slot.parent_name = owner.parent_name
     if type(slot) is Plain:
         slot.__class__ = _Gradient
     return slot

@@ -18,6 +18,7 @@ class Copied(Slot):
         super().__init__(like.name, memory, like.buffer)
         self.memory, self._checksum = memory, 0
         self.persistent, self.hidden = like.persistent, like.hidden
+        self.parent_name = like.parent_name
         self._key, self._owner_type = like.key, like.owner_type
 
     @property

@@ -77,6 +77,11 @@ class _ModuleState:
         self.module, self.attributes, self.kind = module, attributes, type(module)
         self.holders = [dict(holder.items()) for holder in _holders(module)]
         self.fields = dict(vars(module))
+        self.keys = (
+            dict(self.fields[private.PARAMETER_KEYS])
+            if isinstance(module, nn.ParameterDict)
+            else None
+        )
         self.shapes = _shapes(module) if attributes is None else None
         self.hooks = dict(private.forward_pre_hooks_of(module))
         self.state_hooks = [dict(hooks) for hooks in self._state_hooks()]
@@ -144,6 +149,8 @@ class _ModuleState:
         _put_back(buffers, self.holders[1], self._owns)
         for name in filter(self._owns, (*self.holders[0], *self.holders[1])):
             vars(module).pop(name, None)  # a plain attribute would hide the restored tensor
+        if self.keys is not None:
+            _put_back(vars(module)[private.PARAMETER_KEYS], self.keys, self._owns)
         transient = private.non_persistent_of(module)
         transient -= {key for key in transient if self._owns(key)}
         transient |= set(filter(self._owns, self.non_persistent))

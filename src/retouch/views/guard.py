@@ -85,8 +85,8 @@ def guard(tensor: Tensor, handle: Handle) -> Tensor:
     return made
 
 
-def _plain(item: Guard) -> Tensor:
-    return item.plain
+def _plain(item: Tensor) -> Tensor:
+    return item.plain if isinstance(item, Guard) else item
 
 
 def _guards(item: Any) -> list[Guard]:
@@ -95,12 +95,12 @@ def _guards(item: Any) -> list[Guard]:
     return [item] if isinstance(item, Guard) else []
 
 
-def _swap(item: Any, replace: Callable[[Guard], Tensor]) -> Any:
+def _swap(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
     if type(item) in (list, tuple):
         return type(item)(_swap(part, replace) for part in item)
     if type(item) is dict:
         return {key: _swap(part, replace) for key, part in item.items()}
-    return replace(item) if isinstance(item, Guard) else item
+    return replace(item) if isinstance(item, Tensor) else item
 
 
 def _guard_views(result: Any, handle: Handle) -> Any:
@@ -129,7 +129,14 @@ def _write(func: Any, name: str, args: Any, kwargs: Any, written: list[Guard]) -
 
     def run(copies: list[Tensor]) -> Any:
         by_id = {id(item): copy for item, copy in zip(written, copies, strict=True)}
-        given = _swap((args, kwargs), lambda item: by_id.get(id(item), item.plain))
+        # Where the target was widened or moved since, operands of its old dtype go along.
+        casts = {item.plain.dtype: by_id[id(item)].dtype for item in written}
+
+        def replace(item: Tensor) -> Tensor:
+            plain = _plain(item)
+            return by_id.get(id(item), plain.to(casts.get(plain.dtype, plain.dtype)))
+
+        given = _swap((args, kwargs), replace)
         result = func(*given[0], **given[1])
         return next((item for item in written if by_id[id(item)] is result), result)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,7 +42,7 @@ def set_item(handle: Handle, part: Tensor, key: Any, new: Any) -> None:
     """`part[key] = new` on live memory. It touches only the region, so a loop stays linear."""
     index, typed_in = Index(key), isinstance(new, float)
     shape = index.shape(handle.name, part.shape)
-    value = torch.as_tensor(new, dtype=torch.float64 if typed_in else None).detach()
+    value = torch.as_tensor(np.array(new) if isinstance(new, float | complex) else new).detach()
     while value.ndim > len(shape) and value.shape[0] == 1:
         value = value[0]
     # This is torch's own spelling, so it broadcasts as torch does.

@@ -98,7 +98,7 @@ def freeze(selection: Any, optimizer: optim.Optimizer, mask: Any = None) -> Free
 def _masks(view: View, mask: Any, problems: Problems) -> Iterator[tuple[Plain, Tensor]]:
     """Each raw parameter of a view, with the elements to freeze."""
     listing = view.store.listing()
-    slots = [slot for slot in view.slots(listing) if not slot.buffer]
+    slots = [slot for slot in view.slots(listing) if not slot.buffer and slot.value.numel]
     alignment = Alignment(
         view, listing, Binder(Program(node_of(True if mask is None else mask))), problems
     )

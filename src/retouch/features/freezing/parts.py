@@ -39,7 +39,8 @@ class Part:
         self.masks, self.elementwise = masks, elementwise
         self.mask = torch.stack(masks).any(0) if len(masks) > 1 else masks[0]
         free = self.mask.numel() - int(self.mask.count_nonzero())
-        self.compact = elementwise and free <= COMPACT * self.mask.numel()
+        # In a 0-d tensor, state for each element would look like the count of steps.
+        self.compact = elementwise and self.mask.ndim > 0 and free <= COMPACT * self.mask.numel()
         self.elements = _Elements(~self.mask if self.compact else self.mask)
 
     def clear_gradient(self, parameter: Tensor) -> None:
