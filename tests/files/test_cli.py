@@ -163,6 +163,8 @@ def test_converting_and_editing_in_place(cli):
         {"model": load_file("a.safetensors"), "ema": load_file("b.safetensors")}, "both.ckpt"
     )
     assert '--key "ema"' in cli("edit both.ckpt -o out", 2)
+    assert "identical" in cli("diff both.ckpt b.safetensors --key ema")
+    assert "its own" in cli("diff a.safetensors b.safetensors --html b.safetensors --force", 2)
     cli("edit both.ckpt --key ema -o out --max-shard-size 100")
     cli("edit out -o out --force --set '0.bias *= 2'")
     assert cli("diff b.safetensors out --json", 1)["changed"] == ["0.bias"]

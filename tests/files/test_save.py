@@ -361,9 +361,10 @@ def test_a_diffusers_folder_keeps_its_file_name(tmp_path):
 
 
 def test_a_file_that_holds_more_than_its_weights_is_not_replaced_by_them(tmp_path):
-    torch.save({"model": {"x": X}, "epoch": 3}, path := tmp_path / "a.pt")
-    with pytest.raises(rt.RetouchError, match="holds more"):
-        rt.save(rt.weights(path) * 2, path)
+    torch.save({"model": {"x": X}, "epoch": 3}, path := tmp_path / "pytorch_model.bin")
+    for out in path, tmp_path:
+        with pytest.raises(rt.RetouchError, match="holds more"):
+            rt.save(rt.weights(out) * 2, out)
     assert torch.load(path)["epoch"] == 3
 
 
@@ -379,3 +380,28 @@ def test_a_draft_takes_any_number_of_edits_and_a_mean_keeps_the_first_integers(t
         "x": [150, 150],
         "order": [0, 1],
     }
+
+
+def test_shared_layers_and_named_chat_templates_reach_from_pretrained(tmp_path):
+    model = llama(tmp_path / "a", 0)
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    rt.save(model, tmp_path / "a")
+    template = tmp_path / "a" / "additional_chat_templates" / "tools.jinja"
+    template.parent.mkdir()
+    for text in "first", "second":
+        template.write_text(text)
+        rt.save(tmp_path / "a", tmp_path / "b")
+        assert (tmp_path / "b" / template.parent.name / template.name).read_text() == text
+    loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "b")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert "lm_head.weight" not in load_file(tmp_path / "b" / "model.safetensors")
+
+
+def test_a_peft_model_loads_back_whole(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(target_modules=["0"], modules_to_save=["2"])
+    source, model = (get_peft_model(mlp(), config) for _ in range(2))
+    rt.save(source, tmp_path / "a.pt")
+    model.load_state_dict(torch.load(tmp_path / "a.pt"))
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)

@@ -167,3 +167,12 @@ def test_blocks_on_another_axis_do_not_settle_the_fused_one():
     source, model = (nn.ModuleDict({"kv": nn.Linear(n, 2 * n, bias=False)}) for n in (4, 8))
     with refused(model, "axis 0 looks fused"):
         rt.load(model, source, adapt=overlap(blocks={1: 2}))
+
+
+def test_a_fused_axis_is_noticed_when_it_is_short_or_made_by_rename():
+    for name, old, new in ("gate_up_proj", (2, 4, 9), (2, 6, 9)), ("qkv.weight", (3, 9), (6, 9)):
+        with pytest.raises(rt.RetouchError, match="looks fused"):
+            rt.load({name: torch.ones(new)}, {name: torch.ones(old)}, adapt=overlap("zero"))
+    parts, rename = {"a": torch.ones(2, 2), "b": torch.ones(2, 2)}, {("a", "b"): "weight"}
+    with refused(model := nn.Linear(2, 6, bias=False), "looks fused"):
+        rt.load(model, parts, rename=rename, adapt=overlap())

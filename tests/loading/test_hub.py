@@ -175,3 +175,12 @@ def test_obsolete_patterns_and_twin_towers_are_no_licence_to_guess():
     assert "Several prefixes" in repr(rt.fit(source, towers))
     rt.load(towers, source, keep="q.*")
     assert not rt.diff(source, towers.d)
+
+
+def test_tables_that_a_model_never_saves_may_be_missing(tmp_path):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 9}
+    config = tf.MarianConfig(pad_token_id=0, decoder_start_token_id=0, **sizes)
+    source, model = tf.MarianMTModel(config), tf.MarianMTModel(config)
+    source.save_pretrained(tmp_path)
+    assert len(rt.load(model, tmp_path).kept) == 2
+    assert not rt.diff(source, model)

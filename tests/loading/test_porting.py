@@ -142,3 +142,13 @@ def test_separate_layers_into_cross_attention():
     reference, model, memory = Separate(), nn.MultiheadAttention(4, 1), torch.randn(6, 4)
     rt.load(model, reference, example=(torch.randn(3, 4), memory, memory))
     assert torch.equal(model.in_proj_weight[4:8], reference.k.weight)
+
+
+def test_one_shared_name_does_not_excuse_the_other_outputs():
+    class Named(nn.Linear):
+        def forward(self, x):
+            return {self.name: torch.distributions.Normal(super().forward(x), 1), "mask": x > 0}
+
+    a, b = Named(2, 2), Named(2, 2)
+    a.name, b.name = "logits", "scores"
+    assert not rt.compare(a, b, torch.ones(2))

@@ -54,13 +54,21 @@ def _options(
     pass
 
 
-def _claim(force: bool, out: Path | None = None, text: Path | None = None) -> None:
+def _claim(force: bool, out: Path | None = None, text: Path | None = None, *inputs: str) -> None:
     """Refuse outputs that exist, before any work is done."""
-    if text and (text.expanduser().is_dir() or (out and out.resolve() == text.resolve())):
+    others = {Path(path).expanduser().resolve() for path in (out, *inputs) if path}
+    if text and (text.expanduser().is_dir() or text.expanduser().resolve() in others):
         raise RetouchValueError(f"{text} must be a file of its own.")
     for path in (path.expanduser() for path in (out, text) if path and not force):
         if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
             raise RetouchFileExistsError(f"{path} exists. Add --force to replace it.")
+
+
+def _among_several(path: str, key: str | None, draft: bool = False) -> Any:
+    """One --key serves all of a command's checkpoints, so a plain one among them ignores it."""
+    from retouch.stores.files.checkpoint import open_checkpoint
+
+    return rt.weights(path, key=None if not key or open_checkpoint(path).bare else key, draft=draft)
 
 
 def _write_text(path: Path, text: str) -> None:
@@ -127,9 +135,9 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints. Exits with 0 if they are the same, and 1 if not."""
-    _claim(force, text=html)
+    _claim(force, None, html, a, b)
     keys: list[Any] = key or [None]
-    result = rt.diff(rt.weights(a, key=keys[0]), rt.weights(b, key=keys[-1]))
+    result = rt.diff(_among_several(a, keys[0]), _among_several(b, keys[-1]))
     if html and not dry_run:
         from retouch.cli.page import page
 
@@ -186,7 +194,7 @@ def edit(
         )
     draft, named = (
         rt.weights(path, key=key, draft=True),
-        {n: rt.weights(p) for n, p in paths.items()},
+        {n: _among_several(p, key) for n, p in paths.items()},
     )
     edits = [{"set": text, "written": execute(text, draft, named)} for text in statements or ()]
     if drop or rename:
@@ -220,8 +228,8 @@ def merge(
     """Write a weighted mean, or a base plus weighted deltas."""
     _claim(force, out)
     shares = _shares(weights, len(paths), base is None)
-    start = None if base is None else rt.weights(base, key=key)
-    sources = [rt.weights(path, key=key) for path in paths]
+    start = None if base is None else _among_several(base, key)
+    sources = [_among_several(path, key) for path in paths]
     terms = [s * (w if start is None else w - start) for s, w in zip(shares, sources, strict=True)]
     formula = sum(terms[1:], terms[0]) if start is None else sum(terms, start)
     data, text = _save(formula, out, dtype, max_shard_size, dry_run)
@@ -266,7 +274,9 @@ def fit(
         Path | None, typer.Option(help="Write the rules, with suggestions for what is unexplained.")
     ] = None,
     key: Key = None,
-    target_key: Annotated[str | None, typer.Option(help="The same as --key, for TARGET.")] = None,
+    target_key: Annotated[
+        str | None, typer.Option(help="The key for TARGET, if not the same.")
+    ] = None,
     dtype: Dtype = None,
     max_shard_size: Shard = None,
     force: Force = False,
@@ -274,12 +284,12 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Load SOURCE into TARGET's names, shapes and kept values. Exits with 1 if it does not fit."""
-    _claim(force, out, write_rules)
+    _claim(force, out, write_rules, source, target)
     from retouch.features.loading.api import Plan
     from retouch.features.loading.rules import Rules, read_rules
     from retouch.views.weights import view_of
 
-    draft = rt.weights(target, key=target_key, draft=True)
+    draft = _among_several(target, target_key or key, draft=True)
     given = (read_rules(rules) if rules else Rules()) + Rules(key=key)
     plan = Plan(source, view_of(draft), given, lambda advice: advice.toml(header=False))
     if out and not (plan.ok or write_rules):

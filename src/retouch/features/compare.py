@@ -39,15 +39,18 @@ class Comparison:
 def gap(expected: Mapping[str, Tensor], got: Mapping[str, Tensor]) -> tuple[float, float]:
     """The largest difference, and the same as a share of the largest value.
 
-    Outputs are paired by name if they share any, else in order. If their numbers differ, only the
-    first counts.
+    Outputs are paired by name where they share one, and the rest in order. Where their numbers
+    differ, the first counts, or after named ones those of equal shape.
     """
     largest = share = 0.0
-    pairs = [
-        (t, got[path]) for path, t in expected.items() if path in got and path.strip(".0123456789")
-    ]
-    in_order = list(zip(expected.values(), got.values(), strict=False))
-    for a, b in pairs or (in_order if len(expected) == len(got) else in_order[:1]):
+    named = [path for path in expected if path in got and path.strip(".0123456789")]
+    rests = ([t for path, t in side.items() if path not in named] for side in (expected, got))
+    pairs = list(zip(*rests, strict=False))
+    if named:
+        pairs = [(expected[p], got[p]) for p in named] + [
+            (a, b) for a, b in pairs if a.shape == b.shape
+        ]
+    for a, b in pairs if named or len(expected) == len(got) else pairs[:1]:
         if a.squeeze().shape != b.squeeze().shape:
             return math.inf, math.inf
         wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64

@@ -98,7 +98,11 @@ def _contents(source: Any, dtype: torch.dtype | None, where: Path) -> writing.Co
         )
     contents = writing.Contents(versions=store.versions(), metadata=store.metadata())
     stored: dict[tuple[str, int], str] = {}
-    for slot, value in (pair for top in results.all("saved") for pair in _raw_form(results, *top)):
+    pairs = [pair for top in results.all("saved") for pair in _raw_form(results, *top)]
+    if view.names is None:  # such as the originals that PEFT keeps beside its own copies
+        unlisted = (s for s in results.listing.all.values() if s.hidden and not s.parent_name)
+        pairs += [(slot, results.copy_of(slot)) for slot in unlisted if slot.persistent]
+    for slot, value in pairs:
         if isinstance(slot, Refused) and not isinstance(slot.value, Memory):
             if not results.program.is_copy or dtype:
                 raise RetouchValueError(
@@ -120,12 +124,13 @@ def _contents(source: Any, dtype: torch.dtype | None, where: Path) -> writing.Co
     if not (contents.tensors or contents.objects):
         raise RetouchValueError("nothing was saved: the source has no tensors.")
     if folder:
-        _furnish(contents, store, dtype is None and isinstance(store, FileStore))
+        tables = {s.key for s, _ in pairs if issubclass(s.owner_type or nn.Embedding, nn.Embedding)}
+        _furnish(contents, store, dtype, tables)
     return contents
 
 
-def _furnish(contents: writing.Contents, store: Store, same_dtypes: bool) -> None:
-    """Add what `from_pretrained` needs to load exactly these tensors."""
+def _furnish(contents: writing.Contents, store: Store, dtype: object, tables: set[str]) -> None:
+    """Add what `from_pretrained` needs to load these tensors. `tables` may be embeddings."""
     companions, contents.stem = store.companions_later()(), store.stem
     if store.stem != "adapter_model":
         companions.pop("adapter_config.json", None)
@@ -139,11 +144,12 @@ def _furnish(contents: writing.Contents, store: Store, same_dtypes: bool) -> Non
     sizes = Counter[str]()
     for value in contents.tensors.values():
         sizes[value.dtype_name] += value.nbytes if value.dtype.is_floating_point else 0
-    if not same_dtypes and +sizes:
+    if (dtype or not isinstance(store, FileStore)) and +sizes:
         companions = with_dtype(companions, sizes.most_common(1)[0][0])
-    if config_in(companions).get("tie_word_embeddings") is False:  # so it would not tie them again
-        contents.tensors |= {alias: contents.tensors[name] for alias, name in contents.ties.items()}
-        contents.ties = {}
+    if config := config_in(companions):  # it ties embeddings again, if that, and nothing else
+        for alias, name in list(contents.ties.items()):
+            if config.get("tie_word_embeddings") is False or tables.isdisjoint((alias, name)):
+                contents.tensors[alias] = contents.tensors[contents.ties.pop(alias)]
     contents.companions = companions
 
 

@@ -32,7 +32,9 @@ def _with_paths(item: Any, path: str) -> Iterator[tuple[str, Tensor]]:
             keys, item.values() if isinstance(item, Mapping) else item, strict=True
         ):
             yield from _with_paths(part, f"{path}.{key}")
-    elif hasattr(item, "__dataclass_fields__"):
+    elif hasattr(item, "__dataclass_fields__") or isinstance(
+        item, torch.distributions.Distribution
+    ):
         yield from _with_paths(vars(item), path)
 
 

@@ -139,6 +139,6 @@ class Results:
                     if not slot.buffer and isinstance(
                         self.binder.operands(names, [self.first]), Ref
                     ):
-                        fix = "To leave them out, select the rest in that operand: b.each[a]."
+                        fix = "Drop them from that one first: b.each[a], or retouch edit --drop."
                         what = "missing from the first operand"
                         self.problems.add(what, slot.name, "", fix, RetouchKeyError)

@@ -171,5 +171,5 @@ class Store:
         return dict
 
     def is_only_part_of(self, path: Path) -> bool:
-        """Whether the store was read from this file, which holds more than these tensors."""
+        """Whether saving here would replace the store's file, which holds more than it does."""
         return False

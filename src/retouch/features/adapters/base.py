@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from retouch.base import private
 from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.plan.binding import result_value
 from retouch.stores.mapping import loose_slot
@@ -29,6 +30,7 @@ class Spot:
     listing: Listing
     rules: Mapping[str, Sequence["Adapter"]]  # the adapters of every tensor, by name
     source_module: nn.Module | None = None  # the module that the source tensor belongs to
+    concatenated: bool = False  # whether `rename` fused the source from several tensors
 
     @property
     def module(self) -> Any:
@@ -102,6 +104,11 @@ def chain_of(rule: Any) -> list[Adapter]:
                 "function (source, target) -> Tensor."
             )
     return [part if isinstance(part, Adapter) else Function(part) for part in parts]
+
+
+def is_affine(module: object) -> bool:
+    """Whether a module has a weight with an output axis, and perhaps a bias along it."""
+    return isinstance(module, nn.Linear | private.ConvBase) or type(module).__name__ == "Conv1D"
 
 
 def output_axis(module: Any) -> int:

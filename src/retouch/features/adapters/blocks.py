@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from retouch.features.adapters.base import AdaptError, Spot, output_axis
+from retouch.features.adapters.base import AdaptError, Spot, is_affine, output_axis
 from retouch.stores.values import Shape
 
 Counts = tuple[tuple[int, int], ...]  # old and new counts of blocks, outermost first
@@ -35,24 +35,28 @@ def blocks_of(spot: Spot, old: Shape, given: Mapping[int, Any] | None) -> Blocks
             raise AdaptError(f"blocks= names axis {axis}, and the tensor has {len(new)} axes")
         blocks[axis % len(new)] = counts(spec, old[axis], new[axis])
     blocks = _known(spot, old, blocks) | blocks
-    if new and _LIKELY_FUSED.search(".".join(spot.slot.name.split(".")[-2:])):
-        axis = output_axis(spot.module) % len(new) if spot.module else new.index(max(new))
-        axis = (
-            new.index(max(new[1:]), 1)
-            if len(new) == 3 and not spot.slot.name.endswith("weight")
-            else axis
-        )
-        if axis not in blocks and old[axis] != new[axis]:
-            n = (
-                2
-                if re.search(r"gate_up|(?<!q)kv|(?<!y_)key_value|w1[23]", spot.slot.name.lower())
-                else 3
-            )
-            raise AdaptError(
-                f"axis {axis} looks fused; say overlap(blocks={{{axis}: {n}}}), with heads as "
-                f"{{{axis}: ({n}, (old, new))}}, or {{{axis}: 1}} if it is one block"
-            )
+    _check_fused(spot, old, blocks)
     return blocks
+
+
+def _check_fused(spot: Spot, old: Shape, blocks: Blocks) -> None:
+    """Stop where an axis that is likely fused changes size, and nothing says how."""
+    new, name = spot.target.shape, ".".join(spot.slot.name.split(".")[-2:]).lower()
+    if not new or not (spot.concatenated or _LIKELY_FUSED.search(name)):
+        return
+    # Only a known layer tells which axis it is; a stack of experts has it after the first.
+    known = is_affine(spot.module) or isinstance(spot.module, nn.MultiheadAttention)
+    axes = [output_axis(spot.module) % len(new)] if known else range(len(new) == 3, len(new))
+    changed = [axis for axis in axes if old[axis] != new[axis]]
+    if changed and blocks.keys().isdisjoint(axes):
+        axis, n = (
+            changed[0],
+            2 if re.search(r"gate_up|(?<!q)kv|(?<!y_)key_value|w1[23]", name) else 3,
+        )
+        raise AdaptError(
+            f"axis {axis} looks fused; say overlap(blocks={{{axis}: {n}}}), with heads as "
+            f"{{{axis}: ({n}, (old, new))}}, or {{{axis}: 1}} if it is one block or interleaved"
+        )
 
 
 def given_blocks(spot: Spot) -> Mapping[int, Any] | None:

@@ -23,6 +23,7 @@ from retouch.stores.store import Listing
 from retouch.stores.values import Lazy, Value
 
 FIX = "converted by transformers"
+_UNSAVED = "_keys_to_ignore_on_save"
 _OBSOLETE = "_keys_to_ignore_on_load_unexpected"
 
 
@@ -154,3 +155,9 @@ def ignore_obsolete(matching: Matching, site: Site) -> None:
         obsolete = re.compile("|".join(rf"(?:(?<!\w)|(?=\.))(?:{p})" for p in patterns)).search
         for name in list(filter(obsolete, matching.pending)) if patterns else ():
             matching.ignore(name, "obsolete, says transformers")
+
+
+def never_saved(model: Listing) -> set[str]:
+    """Fixed tables that a model leaves out of its checkpoints, and builds for itself."""
+    sites = outermost_models(model, set())
+    return {site.name + key for site in sites for key in getattr(site.module, _UNSAVED, None) or ()}

@@ -1,7 +1,7 @@
 """Runs a load's steps in order: source, names, shapes. It writes nothing."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from retouch.features.loading import declared, forms
@@ -123,7 +123,12 @@ class Planner:
     def may_lack(self, slot: Slot) -> bool:
         """Whether a tensor need not be in the source."""
         kept = any(tied.name in self.kept for tied in self.model.tied(slot))
-        return kept or not slot.persistent or slot.name.endswith("num_batches_tracked")
+        counter = slot.name.endswith("num_batches_tracked")
+        return kept or counter or not slot.persistent or slot.name in self._never_saved
+
+    @cached_property
+    def _never_saved(self) -> set[str]:
+        return declared.never_saved(self.model)
 
     def _has_value(self, slot: Slot) -> bool:
         if any(t.name in self.values or t.name in self.misshapen for t in self.model.tied(slot)):

@@ -47,7 +47,8 @@ class Shaper:
         site = item.slot.site if item and item.slot else None
         if site and site.parent and isinstance(site.parent.module, nn.MultiheadAttention):
             site = site.parent
-        return Spot(slot, slot.value, self.model, self.rules, site.module if site else None)
+        module, fused = site.module if site else None, bool(item and "concatenated" in item.fixes)
+        return Spot(slot, slot.value, self.model, self.rules, module, fused)
 
     def _inherited(self, slot: Slot) -> list[Adapter]:
         """A bias follows the overlap of its weight."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from retouch.base.errors import RetouchIndexError, RetouchValueError
-from retouch.features.adapters.base import output_axis, vocabulary_of
-from retouch.features.resize.layers import NORMS, is_affine
+from retouch.features.adapters.base import is_affine, output_axis, vocabulary_of
+from retouch.features.resize.layers import NORMS
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
 from retouch.stores.values import Shape

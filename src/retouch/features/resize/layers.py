@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from retouch.base import private
 from retouch.base.errors import Problems
 from retouch.features import trial
-from retouch.features.adapters.base import output_axis
+from retouch.features.adapters.base import is_affine, output_axis
 from retouch.features.freezing import guard
 from retouch.plan.undo import set_data
 from retouch.plan.write import Prepared
@@ -28,11 +28,6 @@ NORMS = (private.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 class InconsistentError(Exception):
     """A module cannot work with these shapes; the text says why."""
-
-
-def is_affine(module: object) -> bool:
-    """Whether a module has a weight with an output axis, and perhaps a bias along it."""
-    return isinstance(module, nn.Linear | private.ConvBase) or type(module).__name__ == "Conv1D"
 
 
 def attributes(module: Any, shapes: Mapping[str, Shape]) -> dict[str, Any]:

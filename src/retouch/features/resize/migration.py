@@ -7,10 +7,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from retouch.features.adapters.base import Adapter, AdaptError, Spot, Transpose, output_axis
+from retouch.features.adapters.base import (
+    Adapter,
+    AdaptError,
+    Spot,
+    Transpose,
+    is_affine,
+    output_axis,
+)
 from retouch.features.adapters.overlap import Overlap, Placement
 from retouch.features.resize.changes import Change
-from retouch.features.resize.layers import NORMS, is_affine
+from retouch.features.resize.layers import NORMS
 from retouch.stores.memory import Memory, empty
 from retouch.stores.slot import Slot
 from retouch.stores.values import Shape, Value

@@ -138,7 +138,9 @@ class FileStore(Store):
 
     def is_only_part_of(self, path: Path) -> bool:
         """True beside an optimizer, other weights or a pickled class."""
-        return not self.checkpoint.bare and path.exists() and path.samefile(self.checkpoint.path)
+        own = self.checkpoint.path
+        at_risk = path / own.name if path.is_dir() and own.name in USUAL else path
+        return not self.checkpoint.bare and at_risk.exists() and at_risk.samefile(own)
 
     def extra_state(self) -> dict[str, Any]:
         """Modules' extra state that the file holds."""

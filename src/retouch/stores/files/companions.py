@@ -19,12 +19,15 @@ _TRAVELS = glob(
     "vocab.txt,chat_template.json,chat_template.jinja,tekken.json,bpe.codes,tokenizer.model,"
     "spiece.model,spm.model,sentencepiece.model,sentencepiece.bpe.model,source.spm,target.spm}"
 )
+_NESTED = ("additional_chat_templates/*.jinja", "modules.json", "[0-9]_Pooling/config.json")
 
 
 def in_folder(folder: Path) -> dict[str, bytes]:
     """The companions in a model's folder; with them the code that its config names."""
     files = [entry for entry in folder.glob("*") if entry.is_file()]
     found = {f.name: f.read_bytes() for f in files if _TRAVELS(f.name) or f.suffix == ".tiktoken"}
+    nested = (file for pattern in _NESTED for file in folder.glob(pattern))
+    found |= {file.relative_to(folder).as_posix(): file.read_bytes() for file in nested}
     if any(b'"auto_map"' in data for name, data in found.items() if name.endswith("config.json")):
         found |= {f.name: f.read_bytes() for f in files if f.suffix == ".py"}
     return found

@@ -187,7 +187,13 @@ def _write_folder(
             json.dumps(index, indent=2) + "\n"
         )
     for name, data in contents.companions.items():
-        if not (final / name).is_file() or (final / name).read_bytes() != data:
+        if (final / name).is_file() and (final / name).read_bytes() == data:
+            continue
+        if "/" in name and final.exists():  # a subfolder that exists cannot switch with the rest
+            with publishing((final / name).parent) as inner:
+                (inner / Path(name).name).write_bytes(data)
+        else:
+            (new / name).parent.mkdir(exist_ok=True)
             (new / name).write_bytes(data)
 
 
