@@ -40,20 +40,16 @@ def recipe(path, *sources):
     return path
 
 
-def measure(commands, out, runs=5):
-    """The median time and highest peak of each command, taken in turn."""
-    samples = {label: [] for label in commands}
-    for run in range(runs + 1):
-        for label, command in commands.items():
-            if run < 3 or "mergekit" not in label:
-                shutil.rmtree(out, ignore_errors=True)
-                os.sync()
-                samples[label].append(process(*command))
+def measure(commands, out):
+    """Each command's median time and highest peak. A first run, not counted, warms the memory."""
+    for label, command in commands.items():
+        samples = []
+        for _ in range(4 if "mergekit" in label else 8):
+            shutil.rmtree(out, ignore_errors=True)
+            samples.append(process(*command))
+        walls, peaks = zip(*samples[1:], strict=True)
+        yield label, (statistics.median(walls), max(peaks))
     shutil.rmtree(out, ignore_errors=True)
-    return {
-        label: (statistics.median(wall for wall, _ in found[1:]), max(peak for _, peak in found))
-        for label, found in samples.items()
-    }
 
 
 def llamas(folder):
@@ -85,7 +81,8 @@ def llamas(folder):
         "`retouch diff`": [RETOUCH, "diff", a, b],
         "`retouch fit -o`": [RETOUCH, "fit", a, b, "-o", out],
     }
-    yield from measure(commands, out).items()
+    os.sync()
+    yield from measure(commands, out)
 
 
 def larger(folder):

@@ -36,7 +36,7 @@ class Listing:
 
     def find(self, name: str) -> Slot | None:
         """The slot with this name or state-dict key."""
-        return self.all.get(name) or self._by_key.get(name)
+        return self.all.get(name) or self.by_key.get(name)
 
     def get(self, name: str) -> Slot:
         """Like `find`, but a miss raises with the nearest names."""
@@ -46,8 +46,11 @@ class Listing:
         return slot
 
     @cached_property
-    def _by_key(self) -> dict[str, Slot]:
-        return {slot.key: slot for slot in self.all.values()}
+    def by_key(self) -> dict[str, Slot]:
+        """The slots whose state-dict key is not their name."""
+        if self.sites and all(site.key == site.name for site in self.sites):
+            return {}
+        return {slot.key: slot for slot in self.all.values() if slot.key != slot.name}
 
     @cached_property
     def sharing(self) -> dict[str, list[Slot]]:

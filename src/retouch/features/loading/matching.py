@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from retouch.base import private
 from retouch.base.names import quote
-from retouch.features.loading.sources import Item
+from retouch.features.loading.sources import Item, suffixes
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
 from retouch.stores.wrappers import UNUSED
 
+MOST_RIVALS = 8  # prefixes that are counted exactly
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 _ENDINGS = ("_g", "_v", "_orig", "_mask", "_u", *_OLD_NORM_NAMES)
 
@@ -51,9 +52,9 @@ class Matching:
 
     def take_exact(self) -> None:
         """Match every pending name that the model has."""
-        find, matched, left = self.model.find, self.matched, {}
+        named, keyed, matched, left = self.model.all, self.model.by_key, self.matched, {}
         for name, item in self.pending.items():
-            slot = find(name)
+            slot = named.get(name) or (keyed.get(name) if keyed else None)
             if slot is None or slot.name in matched or slot.parent_name in matched:
                 left[name] = item
             else:
@@ -63,18 +64,18 @@ class Matching:
     def respell(self, spell: Callable[[str], str], fix: str, only_if_found: bool = True) -> None:
         """Rename and match pending items. A name that two would share goes to neither."""
         spelled = {name: new for name in self.pending if (new := spell(name)) != name}
-        wanted = Counter(spelled.values())
-        changed = {
-            name: new
-            for name, new in spelled.items()
-            if wanted[new] == 1
-            and (new not in self.pending or new in spelled)
-            and (not only_if_found or self.is_open(self.model.find(new)))
-        }
-        if changed:
+        if len(set(spelled.values())) < len(spelled):
+            counts = Counter(spelled.values())
+            spelled = {name: new for name, new in spelled.items() if counts[new] == 1}
+        if only_if_found:
+            spelled = {old: n for old, n in spelled.items() if self.is_open(self.model.find(n))}
+        if len(spelled) < len(self.pending):  # a name that stays is not free for another item
+            stay = self.pending.keys() - spelled.keys()
+            spelled = {name: new for name, new in spelled.items() if new not in stay}
+        if spelled:
+            pairs = ((spelled.get(name), name, item) for name, item in self.pending.items())
             self.pending = {
-                changed.get(name, name): item.fixed(fix) if name in changed else item
-                for name, item in self.pending.items()
+                new or name: item.fixed(fix) if new else item for new, name, item in pairs
             }
             self.take_exact()
 
@@ -158,18 +159,17 @@ class Matching:
         )
 
 
-def _prefix_hits(
-    longer: Iterable[str], shorter: set[str], adding: bool
-) -> Counter[tuple[str, str]]:
-    """For each prefix, as (removed, added), how many names it explains."""
-    hits: Counter[str] = Counter()
-    depths = {name.count(".") for name in shorter}
-    for name in longer:
-        dots = name.count(".")
-        for depth in depths:
-            if depth < dots and (tail := name.split(".", dots - depth)[-1]) in shorter:
-                hits[name[: -len(tail)]] += 1
-    return Counter({("", p) if adding else (p, ""): n for p, n in hits.items()})
+def _prefix_hits(longer: set[str], shorter: set[str], adding: bool) -> Counter[tuple[str, str]]:
+    """For each likely prefix, as (removed, added), how many names it explains."""
+    # A prefix that matters explains half of the smaller side, so a sample is sure to show it.
+    sample = list(longer)[:: 1 + min(len(longer), len(shorter)) // 1000]
+    seen = Counter(n[: -len(tail)] for n in sample for tail in suffixes(n)[1:] if tail in shorter)
+    return Counter(
+        {
+            ("", p) if adding else (p, ""): len(longer.intersection([p + n for n in shorter]))
+            for p, _ in seen.most_common(MOST_RIVALS)
+        }
+    )
 
 
 def _modern_norm_name(name: str) -> str:

@@ -48,14 +48,14 @@ def read(file: OpenFile) -> tuple[dict[str, Extent], dict[str, str]]:
     if 8 + length > file.size:
         raise _truncated(file, 8 + length)
     try:
-        header = json.loads(file.read(8, length), object_pairs_hook=_without_repeats)
+        header = json.loads(file.read(8, length))
         metadata = header.pop("__metadata__", None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("metadata must be text")
         tensors = {name: _extent(file, 8 + length, name, entry) for name, entry in header.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise _damaged(file, f"its header is not valid ({type(error).__name__}: {error})") from None
-    end = 8 + length
+    end = 8 + length  # a name that appears twice leaves a gap too
     for offset, nbytes in sorted((extent.offset, extent.nbytes) for extent in tensors.values()):
         if offset != end:
             raise _damaged(file, "its tensors overlap or leave gaps")
@@ -65,13 +65,6 @@ def read(file: OpenFile) -> tuple[dict[str, Extent], dict[str, str]]:
     if end < file.size:
         raise _damaged(file, f"it has {file.size - end:,} bytes after its last tensor")
     return tensors, metadata
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        raise ValueError("a name appears twice")
-    return found
 
 
 def _extent(file: OpenFile, base: int, name: str, entry: Any) -> Extent:
