@@ -1,6 +1,7 @@
 """Fixed costs: compiling, planning, small trials, freezing and resizing."""
 
 import os
+import statistics
 import subprocess
 import sys
 
@@ -84,8 +85,6 @@ def freezing(folder):
         table(tokens).sum().backward()
         optimizer.step()
 
-    plain = median(step)
-    yield "Backward and fused AdamW step on a 50,304 by 768 table", plain, ""
     for label, region, mask in [
         ("47 rows frozen", w.at[50257:], None),
         ("all but 47 rows frozen", w.at[:50257], None),
@@ -93,9 +92,13 @@ def freezing(folder):
         ("a random 1% frozen", w, torch.rand(50304, 768) < 0.01),
         ("a random half frozen", w, torch.rand(50304, 768) < 0.5),
     ]:
-        with rt.freeze(region, optimizer, mask):
-            took = median(step)
-        yield f"The same, {label}", took, f"{(took - plain) * 1e3:+.0f} ms a step"
+        plain, frozen = [], []
+        for _ in range(5):  # in turn, because the cost of a fresh gradient's pages drifts
+            plain.append(median(step, 3))
+            with rt.freeze(region, optimizer, mask):
+                frozen.append(median(step, 3))
+        took, beside = statistics.median(frozen), statistics.median(plain)
+        yield f"Backward and AdamW step, {label}", took, f"{ms(beside)} ms unfrozen, timed in turn"
     grow = seconds(lambda: rt.resize(table, {"weight": 50400}, optimizer))
     yield "`rt.resize` of that table, with its gradient and state", grow, ""
 

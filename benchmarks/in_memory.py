@@ -173,7 +173,11 @@ def floors(folder):
                 path, mmap=True
             ),
         }
-        return markdown(["Bare operation", "ms"], [[k, ms(median(f))] for k, f in works.items()])
+        rows = []
+        for label, work in works.items():
+            timing = race(lambda: rt.load(model, path), work)
+            rows.append([label, ms(timing.peer), ms(timing.ours)])
+        return markdown(["Bare operation", "ms", "`rt.load` of that file in turn, ms"], rows)
 
 
 LARGE = [
