@@ -20,7 +20,7 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: .venv/.dev .venv-mergekit/.installed
+bench: .venv/.dev .venv-mergekit/.installed .venv-torchfix/.installed
 	$(BIN)/python benchmarks/run.py --write docs/performance.md
 
 .venv/.package: pyproject.toml constraints.txt
@@ -32,7 +32,12 @@ bench: .venv/.dev .venv-mergekit/.installed
 	$(PIP) --editable ".[dev]"
 	touch $@
 
-# A benchmark peer, kept apart because it pins versions of its own.
+# Benchmark peers, kept apart because they pin versions of their own.
+.venv-torchfix/.installed:
+	$(PYTHON) -m venv .venv-torchfix
+	.venv-torchfix/bin/python -m pip install --quiet torchfix==0.7.0
+	touch $@
+
 .venv-mergekit/.installed:
 	$(PYTHON) -m venv .venv-mergekit
 	.venv-mergekit/bin/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)" mergekit==0.1.5

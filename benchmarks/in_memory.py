@@ -7,7 +7,7 @@ import models
 import torch
 from safetensors.torch import load_file, save_file
 from tensordict import TensorDict
-from timing import markdown, median, ms, race
+from timing import markdown, ms, race
 
 import retouch as rt
 

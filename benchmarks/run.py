@@ -10,6 +10,7 @@ from pathlib import Path
 import commands
 import costs
 import in_memory
+import linting
 import torch
 
 THREADS = 2
@@ -37,7 +38,7 @@ def main():
     torch.set_num_threads(THREADS)
     tables = {"machine": machine()}
     with tempfile.TemporaryDirectory() as folder:
-        for part in in_memory, costs, commands:
+        for part in in_memory, costs, commands, linting:
             tables |= part.tables(
                 Path(folder), lambda name: not arguments.only or name in arguments.only
             )

@@ -8,6 +8,8 @@ from retouch.base.errors import RetouchError
 if TYPE_CHECKING:
     from retouch import adapt
     from retouch.features.compare import compare
+    from retouch.features.debugging.audit import audit
+    from retouch.features.debugging.explain import explain
     from retouch.features.diff import diff
     from retouch.features.freezing.api import freeze
     from retouch.features.init import init
@@ -27,6 +29,8 @@ _HOMES = {
     "views.formula": "Formula map normal uniform where",
     "views.weights": "Weights weights",
     "features.compare": "compare",
+    "features.debugging.audit": "audit",
+    "features.debugging.explain": "explain",
     "features.diff": "diff",
     "features.freezing.api": "freeze",
     "features.init": "init",
@@ -43,8 +47,10 @@ __all__ = [
     "RetouchError",
     "Weights",
     "adapt",
+    "audit",
     "compare",
     "diff",
+    "explain",
     "fit",
     "freeze",
     "init",

@@ -137,3 +137,10 @@ def test_parameters_of_a_subclass_and_weak_references():
     with private.without_weak_references([lstm]):
         assert not weakref.getweakrefs(lstm.bias_hh_l0)
     assert weakref.getweakrefs(lstm.bias_hh_l0)
+
+
+def test_shared_version_counters():
+    tensor = torch.ones(2)
+    assert private.share_version(tensor.detach()[:1], tensor)
+    assert not private.share_version(tensor.data, tensor)
+    assert tensor._version == 0

@@ -65,6 +65,16 @@ def forget_cached_parametrization(module: nn.Module, attribute: str) -> None:
     parametrize._cache.pop((id(module), attribute), None)
 
 
+def share_version(a: Tensor, b: Tensor) -> bool:
+    """Whether a write to `a` moves the version counter that autograd reads for `b`."""
+    if a.is_inference() or b.is_inference():
+        return False
+    before = b._version
+    with torch.autograd.grad_mode._unsafe_preserve_version_counter(a):
+        torch.autograd.graph.increment_version(a)
+        return b._version != before
+
+
 def freezing_was_used() -> bool:
     """Whether Inductor may have baked some parameter into compiled code."""
     return "torch._inductor.freezing" in sys.modules

@@ -18,8 +18,8 @@ from retouch.base.names import count
 from retouch.cli.output import emit, safe_lines
 
 app = typer.Typer(
-    help="Show, compare, edit, merge and fit PyTorch checkpoints. "
-    "A PATH is a safetensors or torch.save file, a model folder, or hf://owner/name.",
+    help="Show, compare, edit, merge and fit PyTorch checkpoints, and lint code. "
+    "A checkpoint is a safetensors or torch.save file, a model folder, or hf://owner/name.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -307,6 +307,28 @@ def fit(
         table.footer += f"\n{'would write' if dry_run else 'wrote'} {write_rules}"
     emit(as_json, data, table)
     raise typer.Exit(0 if plan.ok else 2 if out else 1)
+
+
+@app.command()
+def lint(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folders.")],
+    select: Annotated[
+        list[str] | None, typer.Option(metavar="CODES", help="Only these, such as RT001,RT002.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="CODES", help="Leave these rules out.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Find lost weight writes in Python files and notebooks. Exits with 1 on any finding."""
+    from retouch.lint import checking, sources
+
+    codes, files = checking.chosen(select or (), ignore or ()), sources.files(paths)
+    findings = checking.check(files, codes)
+    summary = f"{count(len(findings), 'finding')} in {count(len(files), 'file')}"
+    data = {"files": len(files), "findings": [*map(asdict, findings)]}
+    emit(as_json, data, "\n".join([*map(str, findings), summary]))
+    raise typer.Exit(int(bool(findings)))
 
 
 def run(arguments: list[str]) -> int:

@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from operator import gt
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -159,6 +161,24 @@ class Ranges:
         """Whether `memory` reaches into any range."""
         before = bisect_left(self.starts, memory.end)
         return before > 0 and self.ends[before - 1] > memory.address != memory.end
+
+
+def shares_elements(a: Memory, b: Memory) -> bool:
+    """Whether two tensors have a byte in common; interleaved ones may not, in the same range."""
+    if a.device != b.device or max(a.address, b.address) >= min(a.end, b.end):
+        return False
+
+    def outline(memory: Memory) -> Any:  # NumPy works on the addresses, and never reads them
+        size = memory.dtype.itemsize
+        interface = {
+            "data": (4096 + memory.address - min(a.address, b.address), True),
+            "shape": tuple(memory.shape),
+            "strides": tuple(step * size for step in memory.tensor.stride()),
+            "typestr": f"|V{size}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    return bool(np.shares_memory(outline(a), outline(b)))
 
 
 def clusters(memories: Sequence[Memory]) -> list[list[int]]:

@@ -7,7 +7,7 @@ from torch import Tensor, optim
 from retouch.features.adapters.base import AdaptError
 from retouch.features.resize.migration import Migration
 
-_FOLDED = {"row_var": -1, "col_var": -2}  # the axis that Adafactor averages each state over
+FOLDED = {"row_var": -1, "col_var": -2}  # the axis that Adafactor averages each state over
 
 
 def new_state(optimizer: optim.Optimizer, held: Tensor, migration: Migration) -> dict[str, Any]:
@@ -29,9 +29,9 @@ def new_state(optimizer: optim.Optimizer, held: Tensor, migration: Migration) ->
 
 def _folded_shape(key: str, value: Tensor, old: Tensor, new: Tensor, who: str) -> Any:
     """The new shape of factored state, or None for state with one entry per element."""
-    if key in _FOLDED and value.ndim == old.ndim:
+    if key in FOLDED and value.ndim == old.ndim:
         shape = list(new.shape)
-        shape[_FOLDED[key]] = 1
+        shape[FOLDED[key]] = 1
         return tuple(shape)
     if value.shape != old.shape:
         raise AdaptError(f"{who} keeps {key!r} in a shape that retouch cannot map")

@@ -1,0 +1,1 @@
+"""Answers "why did my write do nothing?" for a live model."""

@@ -1,0 +1,243 @@
+"""`rt.audit`: the faults that make a model train, save or move wrongly without an error."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn, optim
+
+from retouch.base.errors import RetouchTypeError
+from retouch.base.names import brief
+from retouch.base.tables import Table, Tabular
+from retouch.engines.statistics import pieces
+from retouch.features.debugging.attributes import listing_of, unregistered
+from retouch.features.resize.optimizers import FOLDED
+from retouch.stores.slot import Slot
+from retouch.stores.store import Listing
+
+# For each kind of fault: what it is, and its fix.
+_FAULTS = {
+    "untrained": (
+        "trainable, but in no optimizer",
+        "build the optimizer after the last change to the model, or call add_param_group",
+    ),
+    "orphaned": (
+        "in the optimizer, but not in the model",
+        "build the optimizer again; rt.resize changes a shape and keeps the optimizer",
+    ),
+    "state_shape": (
+        "optimizer state or a gradient of another shape",
+        "del optimizer.state[p] and set p.grad = None; rt.resize carries both over",
+    ),
+    "broken_tie": (
+        "should be one parameter, but is two",
+        "assign one to the other, as in head.weight = embedding.weight, or call tie_weights()",
+    ),
+    "unregistered": (
+        "trainable, but not among the model's parameters",
+        "use nn.Parameter (with any .to() inside it), nn.ParameterList or nn.ModuleList",
+    ),
+    "graph": (
+        "carries an autograd graph, which grows if the tensor is updated from itself",
+        "store value.detach(), or update it under torch.no_grad()",
+    ),
+    "meta": (
+        "on the meta device, with no values",
+        'rt.load(model, checkpoint), or rt.init(model, rules, device="cpu")',
+    ),
+    "non_finite": (
+        "holds NaN or infinity",
+        "load an earlier checkpoint; torch.autograd.detect_anomaly() finds the cause",
+    ),
+}
+# The state of torch's optimizers that has one entry per element; others may use any shape.
+_ELEMENTWISE = frozenset(
+    [
+        "acc_delta",
+        "ax",
+        "exp_avg",
+        "exp_avg_sq",
+        "exp_inf",
+        "grad_avg",
+        "max_exp_avg_sq",
+        "momentum_buffer",
+        "prev",
+        "square_avg",
+        "step_size",
+        "sum",
+        "variance",
+    ]
+)
+
+Faults = Iterator[tuple[str, str]]  # the kind, and a name
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One kind of fault, with the tensors that have it."""
+
+    kind: str
+    names: tuple[str, ...]
+    problem: str
+    fix: str
+
+
+@dataclass(frozen=True, repr=False)
+class Audit(Tabular):
+    """The findings; falsy if there are none."""
+
+    findings: tuple[Finding, ...]
+
+    def __len__(self) -> int:
+        return len(self.findings)
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def table(self) -> Table:
+        """Each finding, with its fix under it."""
+        lines = (f"{brief(f.names)}: {f.problem}.\n  Fix: {f.fix}." for f in self.findings)
+        return Table((), (), "\n".join(lines) or "No problems found.")
+
+
+def audit(
+    model: nn.Module, optimizer: optim.Optimizer | Sequence[optim.Optimizer] | None = None
+) -> Audit:
+    """Find silent faults in a model, and in the optimizer or optimizers that train it."""
+    listing = listing_of(model)
+    optimizers = (
+        [*optimizer] if isinstance(optimizer, Sequence) else [optimizer] if optimizer else []
+    )
+    if not all(hasattr(given, "param_groups") for given in optimizers):
+        raise RetouchTypeError("optimizer must be an optimizer, or a list of them.")
+    held = {
+        id(s.peek()): s for s in reversed(listing.all.values()) if s.site and hasattr(s, "held")
+    }
+    slots = [*reversed(held.values())]
+    loose = [*unregistered(listing)]
+    found: dict[str, list[str]] = {kind: [] for kind in _FAULTS}
+    for faults in (
+        _of_optimizers(slots, loose, optimizers),
+        _of_ties(listing),
+        _of_attributes(loose, set(held)),
+        *map(_of_values, slots),
+    ):
+        for kind, name in faults:
+            found[kind].append(name)
+    return Audit(
+        tuple(
+            Finding(k, (*dict.fromkeys(names),), *_FAULTS[k]) for k, names in found.items() if names
+        )
+    )
+
+
+def _of_optimizers(
+    slots: list[Slot], loose: list[tuple[str, Tensor]], optimizers: list[optim.Optimizer]
+) -> Faults:
+    names = {id(t): name for name, t in loose} | {id(slot.peek()): slot.name for slot in slots}
+    trained = set()
+    for number, optimizer in enumerate(optimizers):
+        who = f"optimizer[{number}]." if len(optimizers) > 1 else ""
+        for g, group in enumerate(optimizer.param_groups):
+            for n, tensor in enumerate(group["params"]):
+                trained.add(id(tensor))
+                if id(tensor) not in names:
+                    yield "orphaned", f"{who}param_groups.{g}.params.{n}"
+                elif not all(
+                    _fits(tensor, *item) for item in optimizer.state.get(tensor, {}).items()
+                ):
+                    yield "state_shape", names[id(tensor)]
+    for slot in slots if optimizers else ():
+        if not slot.buffer and slot.peek().requires_grad and id(slot.peek()) not in trained:
+            yield "untrained", slot.name
+
+
+def _fits(tensor: Tensor, key: str, state: object) -> bool:
+    if not isinstance(state, Tensor) or not (key in _ELEMENTWISE or key in FOLDED):
+        return True
+    shape = [*tensor.shape]
+    if key in FOLDED and len(shape) > 1:
+        shape[FOLDED[key]] = 1
+    return [*state.shape] == shape
+
+
+def _of_ties(listing: Listing) -> Faults:
+    def apart(a: Slot | None, b: Slot | None) -> bool:
+        plain = a and b and hasattr(a, "held") and hasattr(b, "held")
+        return bool(a and b and plain and a.peek() is not b.peek())
+
+    pairs: list[tuple[Slot | None, Slot | None]] = []
+    for site in listing.sites:
+        declared = vars(site.module).get("all_tied_weights_keys") or {}  # by transformers
+        pairs += [
+            (listing.find(site.name + a), listing.find(site.name + b)) for b, a in declared.items()
+        ]
+    # Two objects over one memory get two gradients, and part at the next `.to()`.
+    pairs += [(listing.tied(slot)[0], slot) for slot in listing.listed if not slot.buffer]
+    pairs += _equal_heads(listing)
+    for a, b in pairs:
+        if a and b and apart(a, b):
+            yield "broken_tie", f"{a.name} = {b.name}"
+
+
+def _equal_heads(listing: Listing) -> Iterator[tuple[Slot, Slot]]:
+    """An output layer equal to an embedding was tied to it, and training will part them."""
+
+    def weights(kind: type) -> list[Slot]:
+        slots = (s for s in listing.listed if s.memory and s.attribute == "weight")
+        return [s for s in slots if s.site and isinstance(s.site.module, kind)]
+
+    layers = weights(nn.Linear)
+    for table in weights(nn.Embedding):
+        for head in layers:
+            a, b = table.peek(), head.peek()
+            alike = a is not b and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+            if alike and a.requires_grad and b.requires_grad and torch.equal(a, b) and a.any():
+                yield table, head
+
+
+def _of_attributes(loose: list[tuple[str, Tensor]], registered: set[int]) -> Faults:
+    for name, tensor in loose:
+        if tensor.requires_grad:
+            yield "unregistered" if _hides_leaf(tensor, registered) else "graph", name
+
+
+def _hides_leaf(tensor: Tensor, registered: set[int]) -> bool:
+    """Whether a tensor is a leaf, or a short step from one, as `nn.Parameter(x).to(...)` is."""
+    node = tensor.grad_fn
+    for _ in range(3):
+        inputs = [before for before, _ in node.next_functions if before] if node else []
+        node = inputs[0] if len(inputs) == 1 else node
+    leaf = getattr(node, "variable", None)
+    return node is None or (leaf is not None and id(leaf) not in registered)
+
+
+def _of_values(slot: Slot) -> Faults:
+    tensor = slot.peek()
+    if nn.parameter.is_lazy(tensor):
+        return
+    if tensor.is_meta and not _is_offloaded(slot):
+        yield "meta", slot.name
+    if tensor.grad_fn is not None:
+        yield "graph", slot.name
+    elif tensor.grad is not None and tensor.grad.shape != tensor.shape:
+        yield "state_shape", slot.name
+    if slot.memory and (tensor.is_floating_point() or tensor.is_complex()):
+        # Masks and observers keep infinities in buffers on purpose.
+        if any(_is_faulty(x, slot.buffer) for x in pieces(slot.memory)):
+            yield "non_finite", slot.name
+
+
+def _is_offloaded(slot: Slot) -> bool:
+    site = slot.site
+    while site and "_hf_hook" not in vars(site.module):  # accelerate's
+        site = site.parent
+    return site is not None
+
+
+def _is_faulty(values: Tensor, allows_infinity: bool) -> bool:
+    if values.itemsize == 1:
+        values = values.float()
+    if values.sum().isfinite():  # one quick pass settles nearly every chunk
+        return False
+    return bool(values.isnan().any() if allows_infinity else not values.isfinite().all())

@@ -1,0 +1,119 @@
+"""`rt.explain`: how a tensor relates to a model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from retouch.base import private
+from retouch.base.errors import RetouchTypeError, RetouchValueError
+from retouch.base.names import brief, quote
+from retouch.features.debugging.attributes import listing_of, unregistered
+from retouch.stores.memory import Memory, shares_elements
+from retouch.stores.slot import Slot
+from retouch.stores.slots.plain import is_ordinary, slot_for
+
+Kind = Literal["weight", "alias", "view", "computed", "copy", "unrelated"]
+
+_IS = {
+    "weight": "This is the model's own tensor {}.",
+    "alias": "This is an alias of {}: another object over the same memory.",
+    "view": "This is a partial view: it shares some elements with {}.",
+    "computed": "This is a value of {}, which the model computes afresh from other tensors.",
+    "copy": "This is a copy of {}: equal values in other memory.",
+    "unrelated": "This shares no memory with the model, and equals none of its tensors.",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What a tensor is to a model, and what an in-place write to it would do."""
+
+    kind: Kind
+    names: tuple[str, ...]
+    reaches_model: bool = False
+    autograd_notices: bool = False
+    note: str = ""
+
+    def __repr__(self) -> str:
+        lines = [_IS[self.kind].format(brief(self.names))]
+        if not self.reaches_model:
+            lines.append("An in-place write would not reach the model.")
+        elif self.autograd_notices:
+            lines.append("An in-place write would reach the model, and autograd would notice.")
+        else:
+            lines.append("An in-place write would reach the model, but autograd would not notice.")
+        return "\n".join(filter(None, [*lines, self.note]))
+
+
+def explain(tensor: Tensor, model: nn.Module) -> Explanation:
+    """Say whether a tensor is one of a model's, an alias, a partial view or a copy."""
+    if not isinstance(tensor, Tensor):
+        raise RetouchTypeError(
+            f"explain takes a tensor and then a model, not a {type(tensor).__name__} first."
+        )
+    listing, given = listing_of(model), slot_for("", tensor, False)
+    slots = [*listing.all.values()]
+    slots += [slot_for(name, t, True) for name, t in unregistered(listing) if t.grad_fn is None]
+    own = [slot for slot in slots if getattr(slot, "held", None) is tensor]
+    memories = [m for leaf in (given, *given.leaves()) if isinstance(m := leaf.value, Memory)]
+    shared = [s for s in slots if s.memory and any(shares_elements(s.memory, m) for m in memories)]
+    if own or shared:
+        whole = [s for s in shared if s.memory and _covers_the_same(s.memory, memories[0])]
+        kind: Kind = "weight" if own else "alias" if whole else "view"
+        return _live(kind, tensor, own or whole or shared)
+    equal = [slot for slot in slots if _equal(slot, given)]
+    # The older norms and pruning leave their last result on the module, perhaps stale by now.
+    left = [
+        s for s in listing.computed if s.site and vars(s.site.module).get(s.attribute) is tensor
+    ]
+    if computed := left or [slot for slot in equal if slot in listing.computed]:
+        return Explanation("computed", _names(computed), note=_by_name(computed[0]))
+    if equal:
+        return Explanation("copy", _names(equal), note=_by_name(equal[0]))
+    return Explanation("unrelated", (), note="It may be a copy from before the model changed.")
+
+
+def _live(kind: Kind, tensor: Tensor, slots: list[Slot]) -> Explanation:
+    usable = [slot for slot in slots if not slot.refusal()]
+    if not usable:
+        return Explanation(kind, _names(slots), note=f"The reason: {slots[0].refusal()}.")
+    noticed = all(private.share_version(tensor, slot.peek()) for slot in usable)
+    note = ""
+    if tensor.is_inference():
+        note = "It is an inference tensor, so a write raises outside torch.inference_mode()."
+    elif not noticed:
+        note = f"A pending backward pass would give wrong gradients. {_by_name(usable[0])}"
+    elif tensor.requires_grad:
+        note = "It requires grad, so a write raises outside torch.no_grad()."
+    return Explanation(kind, _names(slots), True, noticed, note)
+
+
+def _covers_the_same(a: Memory, b: Memory) -> bool:
+    return (a.address, a.end, a.tensor.nbytes) == (b.address, b.end, b.tensor.nbytes)
+
+
+def _equal(slot: Slot, given: Slot) -> bool:
+    """Whether `given` holds the slot's values, perhaps cast or moved."""
+    ours, theirs = slot.value, given.value
+    floats = ours.dtype.is_floating_point and theirs.dtype.is_floating_point
+    if ours.shape != theirs.shape or not ours.numel or not (floats or ours.dtype == theirs.dtype):
+        return False
+    try:
+        a, b = slot.source().load(), given.source().load()
+    except RetouchValueError:  # a tensor without values equals nothing
+        return False
+    corner = (slice(0, 4),) * a.ndim
+    return is_ordinary(a) and all(
+        bool((((cast := x.to(y.device, y.dtype)) == y) | (torch.isnan(cast) & y.isnan())).all())
+        for x, y in ((a[corner], b[corner]), (a, b))
+    )
+
+
+def _names(slots: list[Slot]) -> tuple[str, ...]:
+    return tuple(slot.name for slot in slots)
+
+
+def _by_name(slot: Slot) -> str:
+    return f"Write by name: rt.weights(model)[{quote(slot.name)}] = ..." if slot.site else ""

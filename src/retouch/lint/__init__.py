@@ -1,0 +1,1 @@
+"""Finds lost weight writes in source code, which it never imports or runs."""

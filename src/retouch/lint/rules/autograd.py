@@ -1,0 +1,160 @@
+"""Writes that hide from autograd, or that it refuses: RT003, RT004 and RT005."""
+
+import ast
+import re
+
+from retouch.lint.rules.lost import is_lost
+from retouch.lint.scopes import Function, Scope, Step
+from retouch.lint.syntax import (
+    assignments,
+    chain,
+    end,
+    is_constant,
+    name_of,
+    receiver,
+    start,
+    text,
+    unindexed,
+)
+from retouch.lint.tensors import (
+    CONVERSIONS,
+    imports_torch,
+    is_loop_parameter,
+    is_parameter,
+    once,
+    written,
+)
+from retouch.lint.verdict import Verdict, replacing, without_grad
+
+_TENSOR_NAME = re.compile(r"(\w+_)?(p|w|param|parameter|weight|bias|grad|tensor)")
+_QUIET = re.compile(r"no_grad|inference_mode|set_grad_enabled|_use_grad_for_differentiable|trial")
+
+
+def through_data(step: Step) -> Verdict | None:
+    """RT003."""
+    node, message = step.node, "autograd cannot see a write through .data"
+    for target, value in assignments(node):
+        owner = _data_owner(target) if isinstance(target, ast.Attribute) else None
+        if owner and value and _is_tensor(owner, step) and not _converts(value, owner):
+            return Verdict(
+                "assigning to .data skips autograd and the shape check, and shares memory",
+                without_grad(f"{text(owner)}.copy_({text(value)})", step),
+                "for a new shape, rt.resize(model, {name: shape}, optimizer)",
+            )
+    targets = written(node)
+    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and call.args:
+        if name_of(receiver(call)) == "init" and name_of(call).endswith("_"):
+            targets = call.args[:1]
+    for target in map(unindexed, targets):
+        owner = _data_owner(target)
+        if owner and (isinstance(node, ast.Expr) or _is_tensor(owner, step)):
+            return Verdict(message, without_grad(replacing(node, target, owner), step))
+    return None
+
+
+def _data_owner(node: ast.expr) -> ast.expr | None:
+    is_data = isinstance(node, ast.Attribute) and node.attr == "data"
+    return node.value if isinstance(node, ast.Attribute) and is_data else None
+
+
+def _is_tensor(node: ast.expr, step: Step) -> bool:
+    named = _TENSOR_NAME.fullmatch(name_of(node)) and imports_torch(step.scope.top)
+    return bool(named) or is_parameter(node, step)
+
+
+def _converts(value: ast.expr, owner: ast.expr) -> bool:
+    """`p.data = p.data.to(...)` is how torch itself moves a parameter; `copy_` cannot."""
+    while inner := receiver(value, *CONVERSIONS, "contiguous", "clone", "detach", "pin_memory"):
+        value = inner
+    return text(_data_owner(value) or value) == text(owner)
+
+
+def outside_no_grad(step: Step) -> Verdict | None:
+    """RT004."""
+    if not any(is_parameter(target, step) for target in written(step.node)) or _may_be_quiet(step):
+        return None
+    return Verdict(
+        "an in-place write to a parameter raises outside torch.no_grad()",
+        without_grad(text(step.node), step),
+    )
+
+
+def _may_be_quiet(step: Step, depth: int = 4) -> bool:
+    """Whether autograd may be off at a statement, or the parameters frozen."""
+    scope = step.scope
+    if any(_QUIET.search(text(c)) or "aises" in name_of(c) for c in step.contexts):
+        return True
+    if _freezes(scope) or _freezes(scope.top) or (scope.owner and _class_is_quiet(scope.owner)):
+        return True
+    if not (depth and scope.definition and isinstance(function := scope.definition.node, Function)):
+        return False
+    return any(_may_be_quiet(s, depth - 1) for s in _callers(scope.top).get(function.name, ()))
+
+
+@once
+def _callers(top: Scope) -> dict[str, list[Step]]:
+    found: dict[str, list[Step]] = {}
+    for scope in dict.fromkeys(step.scope for step in top.all_steps()):
+        for name, calls in scope.calls.items():
+            for step, call in calls:
+                for word in name, *(map(name_of, call.args) if name == "apply" else ()):
+                    found.setdefault(word, []).append(step)
+    return found
+
+
+@once
+def _freezes(scope: Scope) -> bool:
+    for name, bound in scope.bindings.items():
+        if name.endswith(".requires_grad") and not all(is_constant(v, True) for _, v in bound):
+            return True
+    calls = [*scope.calls.get("requires_grad_", ()), *scope.calls.get("set_grad_enabled", ())]
+    given = (v for _, call in calls for v in (*call.args, *(k.value for k in call.keywords)))
+    return not all(is_constant(value, True) for value in given)
+
+
+@once
+def _class_is_quiet(owner: Scope) -> bool:
+    bases = getattr(owner.definition and owner.definition.node, "bases", ())
+    return "Function" in map(name_of, bases) or any(map(_freezes, owner.inner))
+
+
+def rebinds_leaf(step: Step) -> Verdict | None:
+    """RT005."""
+    match step.node:
+        case ast.Assign([target], ast.BinOp(left, ast.Sub() | ast.Add() as sign, change)):
+            name = name_of(target) and name_of(target) == name_of(left) and text(target)
+        case _:
+            return None
+    if not name or name != text(left) or name_of(target) == "data":
+        return None
+    if not any(_is_gradient(node, name) for node in ast.walk(change)):
+        return None
+    if is_loop_parameter(name, step) or not _needs_its_gradient_again(name, target, step):
+        return None
+    return Verdict(
+        f"this makes {name} a new tensor that is not a leaf, so it gets no .grad",
+        without_grad(f"{name} {'-' if isinstance(sign, ast.Sub) else '+'}= {text(change)}", step),
+    )
+
+
+def _is_gradient(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "grad" and text(node.value) == name
+
+
+def _needs_its_gradient_again(name: str, target: ast.expr, step: Step) -> bool:
+    scope, origin = step.scope, step.scope.origin(name, step)
+    if origin and origin[0].node in step.loops:
+        return is_lost(name, step)
+    calls = [*scope.calls.get("requires_grad_", ()), *scope.calls.get("retain_grad", ())]
+    renewals = [s for s, call in calls if text(receiver(call) or call) == name]
+    renewals += [
+        s for key in (name, f"{name}.requires_grad") for s, _ in scope.bindings.get(key, ())
+    ]
+    since = start(step.loops[-1] if step.loops else step.node)
+    until = end(step.loops[0] if step.loops else scope.body[-1])
+    if any(s is not step and since <= start(s.node) < until for s in renewals):
+        return False
+    if step.loops or isinstance(target, ast.Attribute):
+        return True
+    root = name_of([*chain(target)][-1])
+    return any(_is_gradient(use.parent, name) for use in scope.uses_after(root, step))

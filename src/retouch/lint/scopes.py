@@ -1,0 +1,171 @@
+"""A file as lists of statements, one for each function, with where names are set and read."""
+
+from __future__ import annotations
+
+import ast
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from retouch.lint.syntax import assignments, end, name_of, start, text
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+_BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
+_PRINTING = {"print", "pprint", "display", "debug", "info", "warning"}
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """A statement, with the blocks around it in its function, outermost first."""
+
+    node: ast.stmt
+    scope: Scope
+    blocks: tuple[tuple[ast.AST, str], ...]
+
+    @property
+    def loops(self) -> list[ast.For | ast.While]:
+        """The loops that repeat it."""
+        return [n for n, f in self.blocks if isinstance(n, ast.For | ast.While) and f == "body"]
+
+    @property
+    def contexts(self) -> list[ast.expr]:
+        """The context managers and decorators around it."""
+        found = [i.context_expr for n, _ in self.blocks if isinstance(n, ast.With) for i in n.items]
+        if definition := self.scope.definition:
+            return [*definition.contexts, *getattr(definition.node, "decorator_list", ()), *found]
+        return found
+
+    def excludes(self, other: Step) -> bool:
+        """Whether the two lie in different branches of one `if`."""
+        pairs = zip(self.blocks, other.blocks, strict=False)
+        return any(a is b and f != g and isinstance(a, ast.If) for (a, f), (b, g) in pairs)
+
+
+@dataclass(slots=True)
+class Use:
+    """One read of a name."""
+
+    node: ast.Name
+    parent: ast.AST
+    statement: ast.stmt
+    printed: bool
+
+
+class Scope:
+    """The top level of a file, a class body or a function."""
+
+    def __init__(self, body: list[ast.stmt], definition: Step | None = None) -> None:
+        self.body, self.definition = body, definition
+        self.top: Scope = definition.scope.top if definition else self
+        self.steps: list[Step] = []
+        self.inner: list[Scope] = []
+        self.memo: dict[object, object] = {}
+        self._add(body, ())
+
+    def _add(self, nodes: list[ast.stmt], blocks: tuple[tuple[ast.AST, str], ...]) -> None:
+        for node in nodes:
+            step = Step(node, self, blocks)
+            if isinstance(node, ast.stmt):  # handlers and cases only hold statements
+                self.steps.append(step)
+            if isinstance(node, Function | ast.ClassDef):
+                self.inner.append(Scope(node.body, step))
+            elif hasattr(node, "body") or isinstance(node, ast.Match):
+                for block in _BLOCKS:
+                    self._add(getattr(node, block, []), (*blocks, (node, block)))
+
+    def all_steps(self) -> Iterator[Step]:
+        """Its statements, and those of the functions and classes in it."""
+        yield from self.steps
+        for scope in self.inner:
+            yield from scope.all_steps()
+
+    @property
+    def owner(self) -> Scope | None:
+        """The nearest class around it."""
+        if self.definition is None or isinstance(self.definition.node, ast.ClassDef):
+            return self if self.definition else None
+        return self.definition.scope.owner
+
+    @cached_property
+    def bindings(self) -> dict[str, list[tuple[Step, ast.expr | None]]]:
+        """Where each name is set, with the value if it is an assignment."""
+        found: dict[str, list[tuple[Step, ast.expr | None]]] = {}
+        for step in self.steps:
+            pairs = assignments(node := step.node)
+            bound = [node.target] if isinstance(node, ast.For) else []
+            if isinstance(node, ast.With):
+                bound = [item.optional_vars for item in node.items if item.optional_vars]
+            pairs += [(n, None) for top in bound for n in ast.walk(top) if isinstance(n, ast.Name)]
+            for target, value in pairs:
+                if isinstance(target, ast.Name | ast.Attribute):
+                    found.setdefault(text(target), []).append((step, value))
+        return found
+
+    def origin(self, name: str, step: Step) -> tuple[Step, ast.expr | None] | None:
+        """The last binding of a name above a statement, in this scope or one around it."""
+        found = self.bindings.get(name, [])
+        above = bisect_left(found, start(step.node), key=lambda pair: start(pair[0].node))
+        for n in reversed(range(above)):
+            if not found[n][0].excludes(step):
+                return found[n]
+        if found or not self.definition or not name.isidentifier() or name in self._arguments:
+            return None
+        return self.definition.scope.origin(name, self.definition)
+
+    @cached_property
+    def _arguments(self) -> set[str]:
+        given = getattr(self.definition and self.definition.node, "args", None)
+        return {n.arg for n in ast.walk(given) if isinstance(n, ast.arg)} if given else set()
+
+    @cached_property
+    def uses(self) -> dict[str, list[Use]]:
+        """Every read of each name in order, inner functions included."""
+        found: dict[str, list[Use]] = {}
+        stack: list[tuple[ast.AST, ast.stmt, bool]] = [(node, node, False) for node in self.body]
+        while stack:
+            parent, statement, printed = stack.pop()
+            statement = parent if isinstance(parent, ast.stmt) else statement
+            printed = printed or (isinstance(parent, ast.Call) and name_of(parent) in _PRINTING)
+            for node in ast.iter_child_nodes(parent):
+                if not isinstance(node, ast.Name):
+                    stack.append((node, statement, printed))
+                elif isinstance(node.ctx, ast.Load) or isinstance(parent, ast.AugAssign):
+                    found.setdefault(node.id, []).append(Use(node, parent, statement, printed))
+        for uses in found.values():
+            uses.sort(key=lambda use: start(use.node))
+        return found
+
+    def uses_after(self, name: str, step: Step) -> Iterator[Use]:
+        """The reads below a statement, up to the next binding that is sure to hide its value."""
+        uses, bindings = self.uses.get(name, []), self.bindings.get(name, [])
+        below = bisect_left(bindings, end(step.node), key=lambda pair: start(pair[0].node))
+        later = (bindings[n][0] for n in range(below, len(bindings)))
+        hiding = next((s for s in later if s.blocks == step.blocks[: len(s.blocks)]), None)
+        last = hiding and end(getattr(hiding.node, "iter", hiding.node))
+        for n in range(bisect_left(uses, end(step.node), key=lambda u: start(u.node)), len(uses)):
+            if last and start(uses[n].node) > last:
+                return
+            yield uses[n]
+
+    def shares(self, name: str) -> bool:
+        """Whether a name outlives the scope: it is global, nonlocal or a class attribute."""
+        return self.owner is self or name in self._declared
+
+    @cached_property
+    def _declared(self) -> set[str]:
+        nodes = (step.node for step in self.steps)
+        return {
+            n for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for n in node.names
+        }
+
+    @cached_property
+    def calls(self) -> dict[str, list[tuple[Step, ast.Call]]]:
+        """The scope's own calls, by the last word of what they call."""
+        found: dict[str, list[tuple[Step, ast.Call]]] = {}
+        for step in self.steps:
+            parts = [n for n in ast.iter_child_nodes(step.node) if isinstance(n, ast.expr)]
+            for node in (node for part in parts for node in ast.walk(part)):
+                if isinstance(node, ast.Call):
+                    found.setdefault(name_of(node), []).append((step, node))
+        return found

@@ -1,0 +1,189 @@
+"""What an expression is, as far as the code around it shows."""
+
+import ast
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar, cast
+
+from retouch.lint.scopes import Scope, Step
+from retouch.lint.syntax import (
+    assignments,
+    is_constant,
+    keyword,
+    name_of,
+    receiver,
+    text,
+    unindexed,
+)
+
+T = TypeVar("T")
+
+# Tensor methods with a twin that works in place, and the ones that exist only in place.
+TWINNED = frozenset(
+    [
+        "abs",
+        "add",
+        "addcdiv",
+        "addcmul",
+        "addmm",
+        "clamp",
+        "clamp_max",
+        "clamp_min",
+        "clip",
+        "copy",
+        "div",
+        "exp",
+        "fill",
+        "fill_diagonal",
+        "index_add",
+        "index_copy",
+        "index_fill",
+        "index_put",
+        "lerp",
+        "log",
+        "masked_fill",
+        "masked_scatter",
+        "mul",
+        "nan_to_num",
+        "neg",
+        "normal",
+        "pow",
+        "renorm",
+        "round",
+        "scatter",
+        "scatter_add",
+        "sign",
+        "sqrt",
+        "sub",
+        "tril",
+        "triu",
+        "uniform",
+        "zero",
+    ]
+)
+IN_PLACE = frozenset(f"{name}_" for name in (*TWINNED, "bernoulli", "random", "exponential"))
+CONVERSIONS = ("to", "type", "type_as", "half", "float", "double", "bfloat16", "cuda", "cpu")
+_WEIGHT = re.compile(r"(in_proj_)?(weight|bias)(_(ih|hh)(_l\d+)?|_orig|_[gv])?")
+_VIEWS = ("view", "view_as", "narrow", "t", "transpose", "diagonal", "flatten")
+_MOST_HOPS = 8
+
+
+def once(function: Callable[[Scope], T]) -> Callable[[Scope], T]:
+    """Work a fact about a scope out only once."""
+
+    @wraps(function)
+    def cached(scope: Scope) -> T:
+        if function not in scope.memo:
+            scope.memo[function] = function(scope)
+        return cast(T, scope.memo[function])
+
+    return cached
+
+
+@once
+def imports_torch(top: Scope) -> bool:
+    """Whether a file imports torch, or something from it."""
+    imports = (s.node for s in top.all_steps() if isinstance(s.node, ast.Import | ast.ImportFrom))
+    return any(re.search(r"torch|transformers|lightning|fastai", text(node)) for node in imports)
+
+
+def yields_parameters(name: str, target: ast.expr, source: ast.expr) -> bool:
+    """Whether `for target in source` sets `name` to each of a model's parameters."""
+    called, parts = name_of(source), target.elts if isinstance(target, ast.Tuple) else []
+    if not isinstance(source, ast.Call):
+        return False
+    if called in ("list", "tuple", "reversed", "tqdm", "filter") and source.args:
+        return yields_parameters(name, target, source.args[-1])
+    if called == "enumerate" and len(parts) == 2 and source.args:
+        return yields_parameters(name, parts[1], source.args[0])
+    if called == "zip":
+        return any(yields_parameters(name, *p) for p in zip(parts, source.args, strict=False))
+    if called == "named_parameters" and len(parts) == 2:
+        target, called = parts[1], "parameters"
+    return called == "parameters" and isinstance(target, ast.Name) and target.id == name
+
+
+def is_loop_parameter(name: str, step: Step) -> bool:
+    """Whether a name comes from a loop over parameters that is still running."""
+    origin = step.scope.origin(name, step)
+    loop = origin and origin[0].node
+    running = isinstance(loop, ast.For) and loop in step.loops
+    return running and isinstance(loop, ast.For) and yields_parameters(name, loop.target, loop.iter)
+
+
+def _makes_leaf(value: ast.expr | None) -> bool:
+    if not isinstance(value, ast.Call):
+        return False
+    flag = keyword(value, "requires_grad")
+    if name_of(value) in ("Parameter", "requires_grad_"):
+        flags = value.args[name_of(value) == "Parameter" :] + [flag] * bool(flag)
+        return all(is_constant(given, True) for given in flags)
+    return is_constant(flag, True) or name_of(value) == "get_parameter"
+
+
+@once
+def _attributes(owner: Scope) -> dict[str, bool]:
+    """For what a class sets on `self`, whether it is always a trainable parameter."""
+    found: dict[str, bool] = {}
+    for step in owner.all_steps():
+        for target, value in assignments(step.node):
+            match target:
+                case ast.Attribute(ast.Name("self"), name) if not is_constant(value, None):
+                    found[name] = found.get(name, True) and _makes_leaf(value)
+        match step.node:
+            case ast.Expr(ast.Call(ast.Attribute(_, "register_buffer"), [ast.Constant(key), *_])):
+                found[str(key)] = False
+    return found
+
+
+def is_parameter(node: ast.expr | None, step: Step, hops: int = _MOST_HOPS) -> bool:
+    """Whether an expression is a trainable tensor, or a view of one that autograd tracks."""
+    if node is None or not hops:
+        return False
+    match node := unindexed(node):
+        case ast.Name(name) if origin := step.scope.origin(name, step):
+            return is_loop_parameter(name, step) or is_parameter(origin[1], origin[0], hops - 1)
+        case ast.Attribute(owner, name):
+            own = text(owner) == "self" and step.scope.owner
+            if own and name in _attributes(own):
+                return _attributes(own)[name]
+            return bool(_WEIGHT.fullmatch(name)) and imports_torch(step.scope.top)
+    return _makes_leaf(node) or is_parameter(receiver(node, *_VIEWS), step, hops - 1)
+
+
+def aliased(node: ast.expr | None) -> ast.expr | None:
+    """`x` in `x.data` or `x.detach()`."""
+    if isinstance(node, ast.Attribute) and node.attr == "data":
+        return node.value
+    return receiver(node, "detach")
+
+
+def state_dict_owner(node: ast.expr | None) -> ast.expr | None:
+    """`model` in `model.state_dict()`."""
+    fresh = isinstance(node, ast.Call) and not (node.args or keyword(node, "destination"))
+    return receiver(node, "state_dict") if fresh else None
+
+
+def is_weight(node: ast.expr, step: Step) -> bool:
+    """Whether an expression is a parameter, an alias of one or an entry of a state dict."""
+    base = unindexed(node)
+    if base is not node:
+        origin = step.scope.origin(base.id, step) if isinstance(base, ast.Name) else None
+        if state_dict_owner(origin[1] if origin else base):
+            return True
+    return is_parameter(aliased(base) or node, step)
+
+
+def written(node: ast.stmt) -> list[ast.expr]:
+    """The tensors, if that is what they are, whose elements a statement changes in place."""
+    if isinstance(node, ast.AugAssign):
+        return [node.target]
+    found: list[ast.expr] = [t for t, _ in assignments(node) if isinstance(t, ast.Subscript)]
+    if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+        while (owner := receiver(call, *IN_PLACE)) and isinstance(owner, ast.Call):
+            if name_of(owner) not in IN_PLACE:
+                break
+            call = owner
+        found += filter(None, [owner, keyword(call, "out")])
+    return found

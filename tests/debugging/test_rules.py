@@ -1,0 +1,297 @@
+"""Each rule's mistake is real, its fix works, and correct idioms stay silent."""
+
+import copy
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from retouch.lint.checking import RULES, check
+
+PAGE = (Path(__file__).parents[2] / "docs/debugging.md").read_text()
+EXAMPLES = {
+    code: re.findall(r"```py\n(.*?)```", section, re.DOTALL)
+    for code, section in re.findall(r"### (RT\d+)(.*?)(?=^#|\Z)", PAGE, re.DOTALL | re.MULTILINE)
+}
+
+
+@pytest.fixture
+def lint(tmp_path):
+    def findings(code, header="import torch\n"):
+        (tmp_path / "x.py").write_text(header + textwrap.dedent(code))
+        return check([tmp_path / "x.py"], {"RT000", *RULES})
+
+    return findings
+
+
+def works(code, example):
+    """Whether an example does what its author meant."""
+    model = nn.Linear(2, 2)
+    names = {"torch": torch, "nn": nn, "copy": copy, "model": model}
+    before, pending = model(torch.zeros(2)), model(torch.ones(2, requires_grad=True)).sum()
+    try:
+        exec(example, names)
+    except (RuntimeError, TypeError):
+        return False
+    except AssertionError as error:
+        return "module.bias" in str(error)
+    after = model(torch.zeros(2))
+    match code:
+        case "RT003":
+            try:
+                pending.backward()
+            except RuntimeError as error:
+                return "modified by an inplace operation" in str(error)
+            return False
+        case "RT005":
+            return names["w"].tolist() == [-1.5, -1.5]
+        case "RT006":
+            return torch.equal(after, before)
+        case "RT008":
+            model = names["Renamed"](2, 2)
+            model.load_state_dict({"weight": torch.eye(2), "offset": torch.ones(2)})
+            after = model(torch.zeros(2))
+        case "RT010":
+            return bool((after < 0).all())
+    return after.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("code", RULES)
+def test_the_documented_mistake_is_real(code, lint):
+    wrong, right = EXAMPLES[code]
+    assert ([f.code for f in lint(wrong)], lint(right)) == ([code], [])
+    assert (works(code, wrong), works(code, right)) == (False, True)
+
+
+@pytest.mark.parametrize("code", RULES)
+def test_the_printed_fix_works(code, lint):
+    wrong = EXAMPLES[code][0]
+    (finding,), lines = lint(wrong), wrong.splitlines()
+    if code == "RT008":
+        lines.append(" " * 8 + finding.fix)
+    else:
+        lines[finding.line - 2] = " " * (finding.column - 1) + finding.fix
+    assert works(code, "\n".join(lines))
+    assert not lint("\n".join(lines))
+
+
+def cases(text):
+    return [case.strip() for case in text.strip().split("\n\n")]
+
+
+MISTAKES = """
+sd = m.state_dict()
+for k, v in sd.items():
+    sd[k] = v * 2  # RT001
+print(sd)
+
+sd = m.state_dict()
+sd["a"] = sd["a"] * 2  # RT001
+sd.update(other)  # RT001
+sd = m.state_dict()
+save(sd)
+
+m.state_dict().update(other)  # RT001
+
+for name, p in m.named_parameters():
+    if "bias" in name:
+        p = p * 0  # RT002
+    print(name, p.sum())
+for p in m.parameters():
+    total += p.sum()
+
+for i, (p, q) in enumerate(zip(a.parameters(), b.parameters())):
+    q = 0.9 * q  # RT002
+    q = q + 0.1 * p
+
+for p in m.parameters():
+    p = p - lr * p.grad  # RT002
+
+for p in m.parameters():
+    p.data = p.data - lr * p.grad  # RT003
+    p.data -= 1  # RT003
+    p.data[0] = 1  # RT003
+    torch.nn.init.normal_(p.data)  # RT003
+    p.grad.data.mul_(2).add_(1)  # RT003
+    torch.add(p, 1, out=p.data)  # RT003
+
+def update(m):
+    for p in m.parameters():
+        p -= 0.1 * p.grad  # RT004
+
+class M(nn.Module):
+    def __init__(self):
+        self.scale = nn.Parameter(torch.ones(1))
+        self.scale.fill_(2)  # RT004
+
+w = torch.ones(2, requires_grad=True)
+def step():
+    w.view(-1).zero_()  # RT004
+
+for w in w1, w2:
+    w = w - lr * w.grad  # RT005
+
+with torch.no_grad():
+    m.weight = m.weight - lr * m.weight.grad  # RT005
+
+for epoch in range(9):
+    if loss < lowest:
+        best = m.state_dict()  # RT006
+torch.save(best, path)
+
+def keep(self, m):
+    self.best_weights = m.state_dict().copy()  # RT006
+
+start = {k: v.detach() for k, v in m.state_dict().items()}  # RT006
+train(m)
+m.load_state_dict(start)
+
+old = [p.detach() for p in m.parameters()]  # RT006
+
+a = m.fc.weight.data  # RT006
+step()
+print(torch.equal(a, m.fc.weight.data))
+
+m.state_dict()["w"].copy(x)  # RT007
+m.fc.weight.data.copy(x)  # RT007
+torch.clamp(m.fc.weight, 0, 1)  # RT007
+m.fc.weight.half()  # RT007
+
+m.load_state_dict(sd, False)  # RT009
+_ = m.load_state_dict(sd, strict=False)  # RT009
+
+def setup(self):
+    self.opt = AdamW([p for p in self.net.parameters() if p.requires_grad])
+    self.net.head[1] = nn.Sequential(nn.ReLU(), nn.Linear(2, 2)).to(device)  # RT010
+"""
+
+CORRECT = """
+sd = m.state_dict()
+sd["a"] = x
+m.load_state_dict(sd)
+
+def f(m):
+    sd = m.state_dict()
+    out = {"model": sd}
+    sd["a"] = x
+    return out
+
+def save():
+    torch.save(sd, path)
+sd = m.state_dict()
+sd["a"] = x
+
+sd = m.state_dict()
+sd["a"] = x
+for k, v in sd.items():
+    write(k, v)
+
+m.state_dict()["a"][0] = x
+m.state_dict()["a"] += 1
+
+for p in m.parameters():
+    p = p.detach()
+    p = p.cpu()
+    sizes.append(p.numel())
+
+for p in m.parameters():
+    if p.is_sparse:
+        p = p.to_dense()
+    total += p.sum()
+
+for p in m.parameters():
+    p = p.detach()
+    p *= 2
+
+for p in m.parameters():
+    p = p.detach()
+    p[0] = 1
+
+for p in m.parameters():
+    p = p * 2
+    self.p = p
+
+node.data = 3
+self.data[k] = v
+response.data += b"x"
+frame.data.update(x)
+
+for p in m.parameters():
+    p.data = p.data.to(device).contiguous()
+
+@torch.no_grad()
+def load(m):
+    helper(m)
+    m.apply(reset)
+def helper(m):
+    m.weight.zero_()
+def reset(m):
+    m.weight.zero_()
+
+for p in m.parameters():
+    p.requires_grad = False
+    p.zero_()
+m.weight.detach().zero_()
+
+class M(nn.Module):
+    def __init__(self):
+        self.register_buffer("weight", torch.ones(1))
+        self.weight += 1
+
+x = x + eps * x.grad.sign()
+predict(x)
+
+for _ in range(9):
+    w = w - lr * w.grad
+    w.requires_grad_()
+
+for w in weights:
+    w = w - lr * w.grad
+    fast.append(w)
+
+sd = m.state_dict()
+m = Model()
+m.load_state_dict(sd)
+
+sd = m.state_dict()
+sd.update(pretrained)
+m.load_state_dict(sd)
+
+if loss < lowest:
+    best = m.state_dict()
+    torch.save(best, path)
+
+backup = m.weight.data
+m.weight.data = m.weight.data.half()
+
+y = m.weight.add(1)
+seen.add(m.weight)
+config.copy()
+
+result = m.load_state_dict(sd, strict=False)
+
+opt = torch.optim.SGD(m.parameters())
+m.fc = nn.Linear(2, 2)
+opt.add_param_group({"params": m.fc.parameters()})
+
+opt = torch.optim.SGD(m.parameters())
+m.act = nn.ReLU()
+other.fc = nn.Linear(2, 2)
+m = Model()
+m.fc = nn.Linear(2, 2)
+opt.step()
+"""
+
+
+@pytest.mark.parametrize("code", cases(MISTAKES) + cases(CORRECT), ids=lambda c: c[:40])
+def test_exactly_the_marked_lines_are_found(code, lint):
+    lines = enumerate(code.splitlines(), 2)
+    marked = [(n, line[-5:]) for n, line in lines if "# RT" in line]
+    assert [(f.line, f.code) for f in lint(code)] == marked
+
+
+def test_weights_that_are_not_torchs(lint):
+    assert not lint("edge.weight += 1\nedge.weight.data = 2\n", header="import numpy\n")
