@@ -271,6 +271,20 @@ y = m.weight.add(1)
 seen.add(m.weight)
 config.copy()
 
+unexpected = sd.keys() - m.state_dict().keys()
+m.load_state_dict(sd, strict=False)
+
+sd = opt.state_dict()
+state = sd["state"]
+state[0] = x
+opt.load_state_dict(sd)
+
+fill_table(out=m.weight)
+
+class M(PreTrainedModel):
+    def _init_weights(self, module):
+        module.weight /= 2
+
 result = m.load_state_dict(sd, strict=False)
 
 opt = torch.optim.SGD(m.parameters())

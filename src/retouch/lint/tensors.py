@@ -185,5 +185,7 @@ def written(node: ast.stmt) -> list[ast.expr]:
             if name_of(owner) not in IN_PLACE:
                 break
             call = owner
-        found += filter(None, [owner, keyword(call, "out")])
+        found += filter(
+            None, [owner, keyword(call, "out") if name_of(receiver(call)) == "torch" else None]
+        )
     return found

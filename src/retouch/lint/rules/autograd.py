@@ -39,7 +39,7 @@ def through_data(step: Step) -> Verdict | None:
             return Verdict(
                 "assigning to .data skips autograd and the shape check, and shares memory",
                 without_grad(f"{text(owner)}.copy_({text(value)})", step),
-                "for a new shape, rt.resize(model, {name: shape}, optimizer)",
+                "for a tie, assign the Parameter itself; for a new shape, rt.resize",
             )
     targets = written(node)
     if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and call.args:
@@ -88,6 +88,10 @@ def _may_be_quiet(step: Step, depth: int = 4) -> bool:
         return True
     if not (depth and scope.definition and isinstance(function := scope.definition.node, Function)):
         return False
+    # An override is called by its framework, perhaps under no_grad, as transformers' init is.
+    overrides = any(name_of(receiver(c)) == "super" for _, c in scope.calls.get(function.name, ()))
+    if function.name == "_init_weights" or (overrides and function.name != "__init__"):
+        return True
     return any(_may_be_quiet(s, depth - 1) for s in _callers(scope.top).get(function.name, ()))
 
 

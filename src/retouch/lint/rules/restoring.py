@@ -40,9 +40,6 @@ def _of_state(target: ast.expr, value: ast.expr, step: Step) -> Verdict | None:
         return None
     name, scope = text(target), step.scope
     uses = [*scope.uses_after(name, step)] if isinstance(target, ast.Name) else []
-    edited = any(
-        isinstance(u.parent, ast.Subscript | ast.Attribute) and _edits(u.parent) for u in uses
-    )
     reloaded = any(
         text(receiver(call) or call) == text(model)
         and call.args
@@ -55,7 +52,7 @@ def _of_state(target: ast.expr, value: ast.expr, step: Step) -> Verdict | None:
     block = step.blocks[-1][0] if step.blocks else None
     saved_at_once = uses and all(u.statement in getattr(block, "body", scope.body) for u in uses)
     kept = _BACKUP.search(name) and not saved_at_once
-    if not (kept or (reloaded and not edited and all(map(_restores, uses)))):
+    if not (kept or (reloaded and all(map(_restores, uses)))):
         return None
     return Verdict(
         f"{name} shares its tensors with {text(model)}, so it follows every later change",
@@ -64,19 +61,10 @@ def _of_state(target: ast.expr, value: ast.expr, step: Step) -> Verdict | None:
     )
 
 
-def _edits(node: ast.Subscript | ast.Attribute) -> bool:
-    changing = name_of(node) in ("update", "pop", "setdefault")
-    return changing or not isinstance(node.ctx, ast.Load)
-
-
 def _restores(use: Use) -> bool:
-    """Whether a read is anything but a hand-over to code that may edit the dict."""
-    parent = use.parent
-    return not isinstance(parent, ast.Call) or name_of(parent) in (
-        "load_state_dict",
-        "save",
-        "print",
-    )
+    """Whether a read is sure to leave the dict as it is."""
+    whole = isinstance(use.parent, ast.Call) and name_of(use.parent) in ("load_state_dict", "save")
+    return whole or use.printed
 
 
 def _of_tensors(target: ast.expr, value: ast.expr, step: Step) -> Verdict | None:
@@ -152,6 +140,8 @@ def ignored_keys(step: Step) -> Verdict | None:
             return None
     if not model or not is_constant(keyword(call, "strict") or [*call.args, None, None][1], False):
         return None
+    if any("unexpected" in name for name in step.scope.bindings):
+        return None  # the function compares the keys itself
     source = call.args[0] if call.args else keyword(call, "state_dict")
     return Verdict(
         "strict=False skips keys that do not match, and the result that lists them is dropped",
