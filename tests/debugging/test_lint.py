@@ -61,9 +61,10 @@ def test_wrong_arguments(lint, capsys, arguments, message):
         ("a.py", b"#" * 10_000_001),
         ("a.ipynb", b"<html>"),
         ("a.ipynb", b'{"worksheets": []}'),
+        ("a.IPYNB", b'{"cells": [{"cell_type": "Code", "source": ""}]}'),
         ("a.ipynb", b"[" * 100_000),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_it_goes_on_past_a_bad_file(lint, name, content):
     Path(name).write_bytes(content)

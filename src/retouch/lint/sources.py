@@ -16,6 +16,7 @@ from retouch.base.errors import RetouchFileNotFoundError, RetouchValueError
 MOST_BYTES = {".py": 10_000_000, ".ipynb": 200_000_000}
 _SKIPPED = ("__pycache__", "site-packages", "node_modules")
 _ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+_IS_CODE = {"code": True, "markdown": False, "raw": False}
 _OTHER_LANGUAGE = re.compile(r"\s*%%(?!time|capture|prun|debug)")
 _TIMED = re.compile(r"^([ \t]*)%time ", re.MULTILINE)
 _MAGIC = re.compile(
@@ -66,9 +67,9 @@ def read(path: Path) -> Source:
     """A file's code, or the reason that it has none."""
     source = Source()
     try:
-        if path.stat().st_size > (most := MOST_BYTES.get(path.suffix, MOST_BYTES[".py"])):
+        if path.stat().st_size > (most := MOST_BYTES.get(path.suffix.lower(), MOST_BYTES[".py"])):
             raise ValueError(f"it is over the limit of {most // 10**6} MB")
-        if path.suffix == ".ipynb":
+        if path.suffix.lower() == ".ipynb":
             _read_notebook(json.loads(path.read_bytes()), source)
         else:
             source.add(decode_source(path.read_bytes()))
@@ -83,7 +84,7 @@ def _read_notebook(notebook: dict[str, Any], source: Source) -> None:
     language = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python")
     for number, cell in enumerate(notebook["cells"] if "python" in language.lower() else (), 1):
         text = re.sub(r"\r\n?", "\n", "".join(cell["source"]))
-        if cell["cell_type"] == "code" and not _OTHER_LANGUAGE.match(text):
+        if _IS_CODE[cell["cell_type"]] and not _OTHER_LANGUAGE.match(text):
             source.cells.append((len(source.lines), number))
             source.add(text, notebook=True)
 
@@ -107,7 +108,9 @@ def _below(top: Path) -> Iterator[Path]:
 
     for folder, inner, names in os.walk(top, onerror=refuse):
         inner[:] = sorted(name for name in inner if not _is_foreign(Path(folder, name)))
-        paths = (Path(folder, name) for name in sorted(names) if name.endswith(tuple(MOST_BYTES)))
+        paths = (
+            Path(folder, name) for name in sorted(names) if name.lower().endswith(tuple(MOST_BYTES))
+        )
         yield from filter(Path.is_file, paths)
 
 
