@@ -144,3 +144,9 @@ def test_shared_version_counters():
     assert private.share_version(tensor.detach()[:1], tensor)
     assert not private.share_version(tensor.data, tensor)
     assert tensor._version == 0
+
+
+def test_sparse_values_and_flat_weights():
+    assert private.sparse_values(torch.eye(2).to_sparse()).tolist() == [1, 1]
+    layer = nn.GRU(1, 1)
+    assert vars(layer)[private.FLAT_WEIGHTS][0] is layer.weight_ih_l0

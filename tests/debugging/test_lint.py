@@ -91,10 +91,17 @@ def test_notebooks(lint):
         ("code", "x = (1"),
         ("code", "%time m.load_state_dict(sd)"),
         ("code", f"%%time\nif x:\n    {LOOSE}"),
+        ("code", "  import torch\n  m.fc.weight.abs()"),
+        ("code", LOOSE),
+        ("code", "m.fc.weight.abs();"),
     ]
     cells = [{"cell_type": kind, "source": text.splitlines(True)} for kind, text in cells]
     Path("a.ipynb").write_text(json.dumps({"cells": cells}))
-    assert [p[1:] for p in lint(".")] == [(5, 1, 5, "RT000"), (7, 3, 5, "RT009")]
+    assert [p[1:] for p in lint(".")] == [
+        (5, 1, 5, "RT000"),
+        (7, 3, 5, "RT009"),
+        (10, 1, 1, "RT007"),
+    ]
 
 
 def test_a_large_tree_without_torch_or_running_anything(lint):

@@ -146,3 +146,38 @@ def test_sound_models_pass_and_stay_unchanged():
         assert found(model, torch.optim.Adam(model.parameters())) == {}
     for other in torch.compile(mlp(2, 2)), torch.jit.script(mlp(2, 2)), nn.LazyLinear(2):
         assert repr(rt.audit(other, torch.optim.Adam(other.parameters()))) == "No problems found."
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_explain_on_sparse_weights_and_gradients():
+    model = nn.Linear(2, 2)
+    model(torch.ones(2)).sum().backward()
+    assert "gradient of bias" in repr(rt.explain(model.bias.grad, model))
+    for sparse in torch.eye(2).to_sparse(), torch.eye(2).to_sparse_csr():
+        model.weight = nn.Parameter(sparse)
+        assert rt.explain(model.weight, model).reaches_model
+        values = model.weight.detach().values()
+        assert rt.explain(values, model).reaches_model
+        values.mul_(3)
+        assert model.weight.to_dense()[0, 0] == 3
+
+
+def test_state_left_behind_or_poisoned():
+    model = nn.Sequential(nn.Linear(2, 2, False), nn.BatchNorm1d(2, affine=False))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.randn(3, 2)).sum().backward()
+    optimizer.step()
+    model.double()[1].running_var.fill_(torch.inf)
+    optimizer.state[model[0].weight]["exp_avg"].fill_(torch.nan)
+    assert found(model, optimizer) == {
+        "state_shape": ("0.weight",),
+        "non_finite": ("0.weight (optimizer state)", "1.running_var"),
+    }
+
+
+def test_what_libraries_cache_is_no_fault():
+    from torchmetrics import MeanSquaredError
+
+    model = nn.ModuleList([prune.identity(nn.LSTM(2, 2), "weight_hh_l0"), MeanSquaredError()])
+    model[1](model[0](torch.ones(1, 2))[0], torch.ones(1, 2))
+    assert found(model) == {}

@@ -96,6 +96,35 @@ save(sd)
 
 m.state_dict().update(other)  # RT001
 
+params = list(m.parameters())
+for p in params:
+    p = p - lr * p.grad  # RT002
+    p.grad.zero_()
+for name, value in m.state_dict().items():
+    value = value * 0.9  # RT002
+
+for _ in range(9):
+    w, b = w - lr * w.grad, b - lr * b.grad  # RT005
+    c = c - lr * c.grad - decay * c  # RT005
+
+for epoch in range(9):
+    train(m)
+    history.append(m.state_dict())  # RT006
+    if loss < lowest:
+        best = {"model": m.state_dict(), "epoch": epoch}  # RT006
+m.load_state_dict(best["model"])
+
+before = m.state_dict()  # RT006
+opt.step()
+after = m.state_dict()
+assert not torch.equal(before[k], after[k])
+
+params = [p for p in m.parameters() if p.requires_grad]
+opt = optim.SGD(params)
+m = m.to(device)
+m.fc = nn.Linear(2, 2)  # RT010
+train(m, opt)
+
 for name, p in m.named_parameters():
     if "bias" in name:
         p = p * 0  # RT002
@@ -281,6 +310,38 @@ opt.load_state_dict(sd)
 
 fill_table(out=m.weight)
 
+sd = m.state_dict()
+sd["a"] = x
+print(m.load_state_dict(sd))
+
+for name, p in m.named_parameters():
+    p = p.detach().flatten()
+    print(name, p[:5])
+
+best = m.state_dict()
+for k in best:
+    best[k] = mean[k]
+m.load_state_dict(best)
+
+for epoch in range(9):
+    best = m.state_dict()
+    if loss < lowest:
+        torch.save(best, path)
+
+for m in clients:
+    train(m)
+    states.append(m.state_dict())
+
+criterion = nn.CrossEntropyLoss(weight=w)
+criterion.weight[0] = 2
+for edge in graph.edges:
+    edge.weight += 1
+
+def freeze(m):
+    m.requires_grad_(False)
+freeze(m)
+m.fc.weight.zero_()
+
 class M(PreTrainedModel):
     def _init_weights(self, module):
         module.weight /= 2
@@ -309,3 +370,21 @@ def test_exactly_the_marked_lines_are_found(code, lint):
 
 def test_weights_that_are_not_torchs(lint):
     assert not lint("edge.weight += 1\nedge.weight.data = 2\n", header="import numpy\n")
+
+
+@pytest.mark.parametrize(
+    ("code", "fix"),
+    [
+        ("net.fc.weight.data.cuda()", "net.fc.cuda()"),
+        ("for p in net.parameters(): p = p.to(device)", "net.to(device)"),
+        ("for p in net.parameters(): p = p.detach()", "p.requires_grad_(False)"),
+        ("m.state_dict()[k] = np.ones(3)", "m.state_dict()[k].copy_(torch.as_tensor(np.ones(3)))"),
+        (
+            "m.bias.data = m.bias.data[:5]",
+            "m.bias = nn.Parameter(m.bias[:5].detach().clone())  # then a new optimizer",
+        ),
+        ("p.data -= p.grad.data + np.data", "with torch.no_grad(): p -= p.grad + np.data"),
+    ],
+)
+def test_fixes_suit_the_line(code, fix, lint):
+    assert [finding.fix for finding in lint(code)] == [fix]

@@ -28,6 +28,7 @@ save_method_of: Callable[[Any], Callable[..., None]] = attrgetter("_save_to_stat
 version_of: Callable[[nn.Module], int] = attrgetter("_version")
 pruned_name_of: Callable[[Any], str] = attrgetter("_tensor_name")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+sparse_values: Callable[[Tensor], Tensor] = Tensor._values
 
 # The keys of a module's `__dict__`, for pickled modules whose class is not at hand.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
@@ -38,6 +39,7 @@ EXTRA_STATE = "_extra_state"
 PACKED = "_packed_params"
 # Children through which wrappers hold the module they wrap.
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+FLAT_WEIGHTS = "_flat_weights"  # a recurrent layer's list of the weights it last ran with
 SPECTRAL_VECTORS = ("_u", "_v")
 
 DispatchMode = TorchDispatchMode

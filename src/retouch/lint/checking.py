@@ -15,7 +15,7 @@ from retouch.base.collector import collector_paused
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import printable
 from retouch.lint import sources
-from retouch.lint.rules import autograd, lost, restoring
+from retouch.lint.rules import autograd, backups, loading, lost, optimizers
 from retouch.lint.scopes import Function, Scope, Step
 from retouch.lint.verdict import Verdict
 
@@ -26,11 +26,11 @@ RULES: dict[str, Callable[[Step], Verdict | None]] = {
     "RT003": autograd.through_data,
     "RT004": autograd.outside_no_grad,
     "RT005": autograd.rebinds_leaf,
-    "RT006": restoring.uncopied_backup,
+    "RT006": backups.uncopied_backup,
     "RT007": lost.dropped_result,
-    "RT008": restoring.skips_parent,
-    "RT009": restoring.ignored_keys,
-    "RT010": lost.after_optimizer,
+    "RT008": loading.skips_parent,
+    "RT009": loading.ignored_keys,
+    "RT010": optimizers.after_optimizer,
 }
 _CHECKED = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | Function
 _NOQA = re.compile(r"#\s*noqa\b(?:\s*:\s*((?:[A-Z]+[0-9]+[,\s]*)+))?", re.IGNORECASE)

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from retouch.lint.syntax import assignments, end, name_of, start, text
+from retouch.lint.syntax import assignments, end, is_displayed, name_of, start, text
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
+_HARMLESS = {"format", "str", "repr", "len", "list", "type", "sum", "norm", "mean", "max", "min"}
 _PRINTING = {"print", "pprint", "display", "debug", "info", "warning"}
 
 
@@ -50,6 +51,10 @@ class Use:
     parent: ast.AST
     statement: ast.stmt
     printed: bool
+
+    def at(self, scope: Scope) -> Step:
+        """Its place, for asking what another name holds there."""
+        return Step(self.statement, scope, ())
 
 
 class Scope:
@@ -122,12 +127,16 @@ class Scope:
     def uses(self) -> dict[str, list[Use]]:
         """Every read of each name in order, inner functions included."""
         found: dict[str, list[Use]] = {}
-        stack: list[tuple[ast.AST, ast.stmt, bool]] = [(node, node, False) for node in self.body]
+        stack: list[tuple[ast.AST, ast.stmt, bool]] = [(n, n, is_displayed(n)) for n in self.body]
         while stack:
-            parent, statement, printed = stack.pop()
+            parent, statement, shown = stack.pop()
             statement = parent if isinstance(parent, ast.stmt) else statement
-            printed = printed or (isinstance(parent, ast.Call) and name_of(parent) in _PRINTING)
             for node in ast.iter_child_nodes(parent):
+                printed = shown
+                if isinstance(parent, ast.Call) and node is not parent.func:
+                    # Any other function may do something with its argument.
+                    called = name_of(parent)
+                    printed = called in _PRINTING or (shown and called in _HARMLESS)
                 if not isinstance(node, ast.Name):
                     stack.append((node, statement, printed))
                 elif isinstance(node.ctx, ast.Load) or isinstance(parent, ast.AugAssign):

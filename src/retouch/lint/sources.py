@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -46,6 +47,9 @@ class Source:
         except (ValueError, RecursionError, MemoryError) as error:
             self.failures.append((above + 1, 1, str(error) or "it is nested too deeply"))
         else:
+            if notebook and tree.body and isinstance(tree.body[-1], ast.Expr):
+                if not text.rstrip().endswith(";"):
+                    vars(tree.body[-1])["displayed"] = True
             self.body += (ast.increment_lineno(tree, above) if above else tree).body
 
 
@@ -59,7 +63,7 @@ def _parse_cell(text: str) -> ast.Module:
         return _parse(text)
     except SyntaxError:
         # IPython's own lines become `pass`, and every other line keeps its place.
-        text = _TIMED.sub(r"\1pass; ", text)
+        text = _TIMED.sub(r"\1pass; ", textwrap.dedent(text))
         return _parse(_MAGIC.sub(lambda m: f"{m[1]}pass" + "\n" * m[0].count("\n"), text))
 
 

@@ -75,3 +75,8 @@ def start(node: ast.expr | ast.stmt) -> tuple[int, int]:
 def end(node: ast.expr | ast.stmt) -> tuple[int, int]:
     """Where a node ends."""
     return node.end_lineno or 0, node.end_col_offset or 0
+
+
+def is_displayed(node: ast.stmt) -> bool:
+    """Whether a statement ends a notebook's cell, which shows its value."""
+    return "displayed" in vars(node)

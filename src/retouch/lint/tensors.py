@@ -65,6 +65,7 @@ TWINNED = frozenset(
 IN_PLACE = frozenset(f"{name}_" for name in (*TWINNED, "bernoulli", "random", "exponential"))
 CONVERSIONS = ("to", "type", "type_as", "half", "float", "double", "bfloat16", "cuda", "cpu")
 _WEIGHT = re.compile(r"(in_proj_)?(weight|bias)(_(ih|hh)(_l\d+)?|_orig|_[gv])?")
+_LAYERS = re.compile(r"mod|child|layer|block|net|head|conv|lin|fc|norm|bn|self")
 _VIEWS = ("view", "view_as", "narrow", "t", "transpose", "diagonal", "flatten")
 _MOST_HOPS = 8
 
@@ -104,12 +105,30 @@ def yields_parameters(name: str, target: ast.expr, source: ast.expr) -> bool:
     return called == "parameters" and isinstance(target, ast.Name) and target.id == name
 
 
-def is_loop_parameter(name: str, step: Step) -> bool:
-    """Whether a name comes from a loop over parameters that is still running."""
+def parameter_loop(name: str, step: Step, state_dicts: bool = False) -> ast.expr | None:
+    """What a running loop takes a name from, if that is a model's parameters."""
     origin = step.scope.origin(name, step)
-    loop = origin and origin[0].node
-    running = isinstance(loop, ast.For) and loop in step.loops
-    return running and isinstance(loop, ast.For) and yields_parameters(name, loop.target, loop.iter)
+    if not (origin and isinstance(loop := origin[0].node, ast.For) and loop in step.loops):
+        return None
+    source = _resolved(loop.iter, origin[0])
+    if state_dicts and (state := receiver(source, "items", "values")):
+        target = loop.target.elts[-1] if isinstance(loop.target, ast.Tuple) else loop.target
+        if text(target) == name and state_dict_owner(_resolved(state, origin[0])):
+            return source
+    return source if yields_parameters(name, loop.target, source) else None
+
+
+def _resolved(node: ast.expr, step: Step) -> ast.expr:
+    origin = step.scope.origin(node.id, step) if isinstance(node, ast.Name) else None
+    return (origin and origin[1]) or node
+
+
+def _may_be_layer(node: ast.expr, step: Step) -> bool:
+    """A loss's `weight` is a buffer, and that of a graph's edge is a number."""
+    origin = step.scope.origin(node.id, step) if isinstance(node, ast.Name) else None
+    if origin and isinstance(loop := origin[0].node, ast.For):
+        return bool(_LAYERS.search(f"{text(loop.target)} {text(loop.iter)}"))
+    return not re.search("Loss|loss|criterion", name_of(node) + name_of(origin and origin[1]))
 
 
 def _makes_leaf(value: ast.expr | None) -> bool:
@@ -143,12 +162,13 @@ def is_parameter(node: ast.expr | None, step: Step, hops: int = _MOST_HOPS) -> b
         return False
     match node := unindexed(node):
         case ast.Name(name) if origin := step.scope.origin(name, step):
-            return is_loop_parameter(name, step) or is_parameter(origin[1], origin[0], hops - 1)
+            return bool(parameter_loop(name, step)) or is_parameter(origin[1], origin[0], hops - 1)
         case ast.Attribute(owner, name):
             own = text(owner) == "self" and step.scope.owner
             if own and name in _attributes(own):
                 return _attributes(own)[name]
-            return bool(_WEIGHT.fullmatch(name)) and imports_torch(step.scope.top)
+            named = _WEIGHT.fullmatch(name) and imports_torch(step.scope.top)
+            return bool(named) and _may_be_layer(owner, step)
     return _makes_leaf(node) or is_parameter(receiver(node, *_VIEWS), step, hops - 1)
 
 

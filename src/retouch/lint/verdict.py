@@ -21,6 +21,6 @@ def without_grad(line: str, step: Step) -> str:
     return line if "no_grad" in map(name_of, step.contexts) else f"with torch.no_grad(): {line}"
 
 
-def replacing(node: ast.stmt, old: ast.expr, new: ast.expr) -> str:
+def replacing(node: ast.stmt, old: ast.expr, new: str) -> str:
     """A statement's text with one expression swapped for another."""
-    return text(node).replace(text(old), text(new))
+    return text(node).replace(text(old), new, 1)

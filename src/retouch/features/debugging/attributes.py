@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from retouch.base import private
 from retouch.base.errors import RetouchTypeError
 from retouch.stores.module import module_store
 from retouch.stores.store import Listing
 
-_MODULES_OWN = frozenset(vars(nn.Module()))
+# What libraries keep for themselves; `_forward_cache` is torchmetrics'.
+_MODULES_OWN = frozenset({*vars(nn.Module()), private.FLAT_WEIGHTS, "_forward_cache"})
 _MOST_LEVELS = 3
 
 

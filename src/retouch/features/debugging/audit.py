@@ -9,10 +9,11 @@ from torch import Tensor, nn, optim
 from retouch.base.errors import RetouchTypeError
 from retouch.base.names import brief
 from retouch.base.tables import Table, Tabular
-from retouch.engines.statistics import pieces
+from retouch.engines.statistics import pieces, wide
 from retouch.features.debugging.attributes import listing_of, unregistered
 from retouch.features.resize.optimizers import FOLDED
-from retouch.stores.slot import Slot
+from retouch.stores.slot import Slot, counts_as_buffer
+from retouch.stores.slots.plain import slot_for
 from retouch.stores.store import Listing
 
 # For each kind of fault: what it is, and its fix.
@@ -26,7 +27,7 @@ _FAULTS = {
         "build the optimizer again; rt.resize changes a shape and keeps the optimizer",
     ),
     "state_shape": (
-        "optimizer state or a gradient of another shape",
+        "optimizer state or a gradient of another shape, dtype or device",
         "del optimizer.state[p] and set p.grad = None; rt.resize carries both over",
     ),
     "broken_tie": (
@@ -143,22 +144,26 @@ def _of_optimizers(
                 trained.add(id(tensor))
                 if id(tensor) not in names:
                     yield "orphaned", f"{who}param_groups.{g}.params.{n}"
-                elif not all(
-                    _fits(tensor, *item) for item in optimizer.state.get(tensor, {}).items()
-                ):
-                    yield "state_shape", names[id(tensor)]
+                else:
+                    yield from _of_state(optimizer, tensor, names[id(tensor)])
     for slot in slots if optimizers else ():
         if not slot.buffer and slot.peek().requires_grad and id(slot.peek()) not in trained:
             yield "untrained", slot.name
 
 
-def _fits(tensor: Tensor, key: str, state: object) -> bool:
-    if not isinstance(state, Tensor) or not (key in _ELEMENTWISE or key in FOLDED):
-        return True
-    shape = [*tensor.shape]
-    if key in FOLDED and len(shape) > 1:
-        shape[FOLDED[key]] = 1
-    return [*state.shape] == shape
+def _of_state(optimizer: optim.Optimizer, tensor: Tensor, name: str) -> Faults:
+    # Other libraries' optimizers keep state in other dtypes and places on purpose.
+    torchs = type(optimizer).__module__.startswith("torch.optim.")
+    for key, state in optimizer.state.get(tensor, {}).items():
+        if isinstance(state, Tensor) and (key in _ELEMENTWISE or key in FOLDED):
+            shape = [*tensor.shape]
+            if key in FOLDED and len(shape) > 1:
+                shape[FOLDED[key]] = 1
+            moved = torchs and (state.dtype, state.device) != (tensor.dtype, tensor.device)
+            if moved or [*state.shape] != shape:
+                yield "state_shape", name
+            if _is_faulty(slot_for(name, state, False)):
+                yield "non_finite", f"{name} (optimizer state)"
 
 
 def _of_ties(listing: Listing) -> Faults:
@@ -222,10 +227,8 @@ def _of_values(slot: Slot) -> Faults:
         yield "graph", slot.name
     elif tensor.grad is not None and tensor.grad.shape != tensor.shape:
         yield "state_shape", slot.name
-    if slot.memory and (tensor.is_floating_point() or tensor.is_complex()):
-        # Masks and observers keep infinities in buffers on purpose.
-        if any(_is_faulty(x, slot.buffer) for x in pieces(slot.memory)):
-            yield "non_finite", slot.name
+    if _is_faulty(slot):
+        yield "non_finite", slot.name
 
 
 def _is_offloaded(slot: Slot) -> bool:
@@ -235,9 +238,14 @@ def _is_offloaded(slot: Slot) -> bool:
     return site is not None
 
 
-def _is_faulty(values: Tensor, allows_infinity: bool) -> bool:
-    if values.itemsize == 1:
-        values = values.float()
-    if values.sum().isfinite():  # one quick pass settles nearly every chunk
+def _is_faulty(slot: Slot) -> bool:
+    if not (slot.memory and (slot.value.dtype.is_floating_point or slot.value.dtype.is_complex)):
         return False
-    return bool(values.isnan().any() if allows_infinity else not values.isfinite().all())
+    # Masks and observers keep infinities in buffers on purpose.
+    allows_infinity = slot.buffer and not counts_as_buffer(slot.name, slot.value.dtype)
+    for piece in pieces(slot.memory):
+        values = wide(piece) if piece.itemsize == 1 else piece
+        if not values.sum().isfinite():  # one quick pass settles nearly every chunk
+            if values.isnan().any() if allows_infinity else not values.isfinite().all():
+                return True
+    return False

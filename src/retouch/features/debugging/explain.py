@@ -13,9 +13,11 @@ from retouch.features.debugging.attributes import listing_of, unregistered
 from retouch.stores.memory import Memory, shares_elements
 from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import is_ordinary, slot_for
+from retouch.stores.slots.refused import Absent, Refused
 
 Kind = Literal["weight", "alias", "view", "computed", "copy", "unrelated"]
 
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _IS = {
     "weight": "This is the model's own tensor {}.",
     "alias": "This is an alias of {}: another object over the same memory.",
@@ -57,10 +59,14 @@ def explain(tensor: Tensor, model: nn.Module) -> Explanation:
     slots = [*listing.all.values()]
     slots += [slot_for(name, t, True) for name, t in unregistered(listing) if t.grad_fn is None]
     own = [slot for slot in slots if getattr(slot, "held", None) is tensor]
-    memories = [m for leaf in (given, *given.leaves()) if isinstance(m := leaf.value, Memory)]
-    shared = [s for s in slots if s.memory and any(shares_elements(s.memory, m) for m in memories)]
+    places = [_memory(leaf) for leaf in given.leaves()]
+    memories = [memory for memory in (_memory(given), *places) if memory]
+    shared, whole = [], []
+    for slot in slots:
+        if (ours := _memory(slot)) and any(shares_elements(ours, m) for m in memories):
+            shared.append(slot)
+            whole += [slot] * any(_covers_the_same(ours, m) for m in memories)
     if own or shared:
-        whole = [s for s in shared if s.memory and _covers_the_same(s.memory, memories[0])]
         kind: Kind = "weight" if own else "alias" if whole else "view"
         return _live(kind, tensor, own or whole or shared)
     equal = [slot for slot in slots if _equal(slot, given)]
@@ -72,11 +78,25 @@ def explain(tensor: Tensor, model: nn.Module) -> Explanation:
         return Explanation("computed", _names(computed), note=_by_name(computed[0]))
     if equal:
         return Explanation("copy", _names(equal), note=_by_name(equal[0]))
-    return Explanation("unrelated", (), note="It may be a copy from before the model changed.")
+    note = "It is on the meta device, and has no values." if tensor.is_meta else ""
+    if owners := [s for s in slots if s.memory and s.peek().is_leaf and s.peek().grad is tensor]:
+        note = f"It is the gradient of {brief(_names(owners))}."
+    return Explanation("unrelated", (), note=note or "It may be a copy from before a change.")
+
+
+def _memory(slot: Slot) -> Memory | None:
+    """Where a slot's own elements lie; for a sparse tensor, its stored values."""
+    held = (
+        slot.held.detach() if isinstance(slot, Refused) and not isinstance(slot, Absent) else None
+    )
+    if held is not None and held.layout in _SPARSE:
+        return Memory(private.sparse_values(held) if held.is_sparse else held.values())
+    return slot.value if isinstance(slot.value, Memory) else None
 
 
 def _live(kind: Kind, tensor: Tensor, slots: list[Slot]) -> Explanation:
-    usable = [slot for slot in slots if not slot.refusal()]
+    # Torch writes to sparse and quantized tensors that retouch itself refuses.
+    usable = [s for s in slots if type(s) is Refused or not s.refusal()]
     if not usable:
         return Explanation(kind, _names(slots), note=f"The reason: {slots[0].refusal()}.")
     noticed = all(private.share_version(tensor, slot.peek()) for slot in usable)
@@ -84,7 +104,7 @@ def _live(kind: Kind, tensor: Tensor, slots: list[Slot]) -> Explanation:
     if tensor.is_inference():
         note = "It is an inference tensor, so a write raises outside torch.inference_mode()."
     elif not noticed:
-        note = f"A pending backward pass would give wrong gradients. {_by_name(usable[0])}"
+        note = f"A pending backward pass would give wrong gradients. {_by_name(usable[0])}".strip()
     elif tensor.requires_grad:
         note = "It requires grad, so a write raises outside torch.no_grad()."
     return Explanation(kind, _names(slots), True, noticed, note)
@@ -116,4 +136,6 @@ def _names(slots: list[Slot]) -> tuple[str, ...]:
 
 
 def _by_name(slot: Slot) -> str:
+    if slot.refusal():
+        return ""
     return f"Write by name: rt.weights(model)[{quote(slot.name)}] = ..." if slot.site else ""

@@ -19,12 +19,12 @@ from retouch.lint.syntax import (
 from retouch.lint.tensors import (
     CONVERSIONS,
     imports_torch,
-    is_loop_parameter,
     is_parameter,
     once,
+    parameter_loop,
     written,
 )
-from retouch.lint.verdict import Verdict, replacing, without_grad
+from retouch.lint.verdict import Verdict, without_grad
 
 _TENSOR_NAME = re.compile(r"(\w+_)?(p|w|param|parameter|weight|bias|grad|tensor)")
 _QUIET = re.compile(r"no_grad|inference_mode|set_grad_enabled|_use_grad_for_differentiable|trial")
@@ -36,9 +36,15 @@ def through_data(step: Step) -> Verdict | None:
     for target, value in assignments(node):
         owner = _data_owner(target) if isinstance(target, ast.Attribute) else None
         if owner and value and _is_tensor(owner, step) and not _converts(value, owner):
+            new = _without_data(text(value), owner)
+            fix = without_grad(f"{text(owner)}.copy_({new})", step)
+            if new.startswith((f"{text(owner)}[", "torch.cat(")):  # the shape changes
+                fix = (
+                    f"{text(owner)} = nn.Parameter({new}.detach().clone())  # then a new optimizer"
+                )
             return Verdict(
                 "assigning to .data skips autograd and the shape check, and shares memory",
-                without_grad(f"{text(owner)}.copy_({text(value)})", step),
+                fix,
                 "for a tie, assign the Parameter itself; for a new shape, rt.resize",
             )
     targets = written(node)
@@ -48,8 +54,12 @@ def through_data(step: Step) -> Verdict | None:
     for target in map(unindexed, targets):
         owner = _data_owner(target)
         if owner and (isinstance(node, ast.Expr) or _is_tensor(owner, step)):
-            return Verdict(message, without_grad(replacing(node, target, owner), step))
+            return Verdict(message, without_grad(_without_data(text(node), owner), step))
     return None
+
+
+def _without_data(line: str, owner: ast.expr) -> str:
+    return re.sub(rf"(?<![\w.])({re.escape(text(owner))}(\.grad)?)\.data\b", r"\1", line)
 
 
 def _data_owner(node: ast.expr) -> ast.expr | None:
@@ -86,6 +96,8 @@ def _may_be_quiet(step: Step, depth: int = 4) -> bool:
         return True
     if _freezes(scope) or _freezes(scope.top) or (scope.owner and _class_is_quiet(scope.owner)):
         return True
+    if any(name in place.calls for name in _freezers(scope.top) for place in (scope, scope.top)):
+        return True
     if not (depth and scope.definition and isinstance(function := scope.definition.node, Function)):
         return False
     # An override is called by its framework, perhaps under no_grad, as transformers' init is.
@@ -117,6 +129,13 @@ def _freezes(scope: Scope) -> bool:
 
 
 @once
+def _freezers(top: Scope) -> list[str]:
+    return [
+        getattr(s.definition.node, "name", "") for s in top.inner if s.definition and _freezes(s)
+    ]
+
+
+@once
 def _class_is_quiet(owner: Scope) -> bool:
     bases = getattr(owner.definition and owner.definition.node, "bases", ())
     return "Function" in map(name_of, bases) or any(map(_freezes, owner.inner))
@@ -124,20 +143,29 @@ def _class_is_quiet(owner: Scope) -> bool:
 
 def rebinds_leaf(step: Step) -> Verdict | None:
     """RT005."""
-    match step.node:
-        case ast.Assign([target], ast.BinOp(left, ast.Sub() | ast.Add() as sign, change)):
-            name = name_of(target) and name_of(target) == name_of(left) and text(target)
-        case _:
-            return None
-    if not name or name != text(left) or name_of(target) == "data":
-        return None
-    if not any(_is_gradient(node, name) for node in ast.walk(change)):
-        return None
-    if is_loop_parameter(name, step) or not _needs_its_gradient_again(name, target, step):
+    fixes = {}
+    for target, value in assignments(step.node):
+        first = value
+        while isinstance(first, ast.BinOp) and isinstance(first.op, ast.Sub | ast.Add):
+            first = first.left
+        if first is value or not (first and value) or name_of(target) in ("", "data"):
+            continue
+        if name_of(first) != name_of(target) or text(first) != (name := text(target)):
+            continue
+        if any(_is_gradient(node, name) for node in ast.walk(value)):
+            if not parameter_loop(name, step) and _needs_its_gradient_again(name, target, step):
+                match value:
+                    case ast.BinOp(left, sign, change) if left is first:
+                        fixes[name] = (
+                            f"{name} {'-' if isinstance(sign, ast.Sub) else '+'}= {text(change)}"
+                        )
+                    case _:
+                        fixes[name] = f"{name}.copy_({text(value)})"
+    if not fixes:
         return None
     return Verdict(
-        f"this makes {name} a new tensor that is not a leaf, so it gets no .grad",
-        without_grad(f"{name} {'-' if isinstance(sign, ast.Sub) else '+'}= {text(change)}", step),
+        f"this makes {next(iter(fixes))} a new tensor that is not a leaf, so it gets no .grad",
+        without_grad("; ".join(fixes.values()), step),
     )
 
 

@@ -1,26 +1,27 @@
-"""Writes that never reach the model: RT001, RT002, RT007 and RT010."""
+"""Writes that never reach the model: RT001, RT002 and RT007."""
 
 import ast
-import re
-from collections.abc import Iterator
 
 from retouch.lint.scopes import Scope, Step, Use
-from retouch.lint.syntax import assignments, chain, end, keyword, name_of, receiver, start, text
+from retouch.lint.syntax import (
+    assignments,
+    chain,
+    is_displayed,
+    keyword,
+    name_of,
+    receiver,
+    start,
+    text,
+)
 from retouch.lint.tensors import (
     CONVERSIONS,
     TWINNED,
-    is_loop_parameter,
+    aliased,
     is_weight,
-    once,
+    parameter_loop,
     state_dict_owner,
 )
 from retouch.lint.verdict import Verdict, without_grad
-
-_OPTIMIZER = re.compile(r"\w*(Adam|SGD|RMSprop|Rprop|Ada(grad|delta|factor)|LBFGS|Lion|Muon)\w*")
-_TRAINABLE = re.compile(
-    r"Parameter|(Lazy)?(Linear|Conv\w*d)|Bilinear|Embedding(Bag)?|\w*Norm(\dd)?|(LSTM|GRU|RNN)(Cell)?"
-    r"|MultiheadAttention|Transformer\w*|PReLU"
-)
 
 
 def state_dict_key(step: Step) -> Verdict | None:
@@ -33,9 +34,10 @@ def state_dict_key(step: Step) -> Verdict | None:
     for target, value in assignments(step.node):
         if isinstance(target, ast.Subscript) and (model := _throwaway(target.value, step)):
             new = text(value) if value else "..."
+            tensor = f"torch.as_tensor({new})" if new.startswith(("np.", "numpy.", "[")) else new
             return Verdict(
                 message,
-                f"{text(target)}.copy_({new})",
+                f"{text(target)}.copy_({tensor})",
                 f"rt.weights({text(model)})[{text(target.slice)}] = {new}",
             )
     return None
@@ -78,24 +80,38 @@ def _only_looks(use: Use) -> bool:
 def loop_variable(step: Step) -> Verdict | None:
     """RT002."""
     for target, value in assignments(step.node) if step.loops else ():
-        if isinstance(target, ast.Name) and value and is_loop_parameter(target.id, step):
-            if is_lost(name := target.id, step):
-                fix = without_grad(f"{name}.copy_({text(value)})", step)
-                if text(receiver(value, *CONVERSIONS) or value) == name != text(value):
-                    fix = f"model.{text(value).removeprefix(name + '.')}"
-                return Verdict(
-                    f"this rebinds the name {name}, and leaves the parameter as it was", fix
-                )
+        loop = isinstance(target, ast.Name) and parameter_loop(target.id, step, state_dicts=True)
+        if not (loop and value and is_lost(name := text(target), step)):
+            continue
+        if _is_a_look_at(name, value) and any(step.scope.uses_after(name, step)):
+            continue
+        fix = without_grad(f"{name}.copy_({text(value)})", step)
+        if text(receiver(value, *CONVERSIONS) or loop) == name:
+            model = receiver(loop, "parameters", "named_parameters")
+            fix = f"{text(model) if model else 'model'}{text(value).removeprefix(name)}"
+        elif text(aliased(value) or loop) == name:
+            fix = f"{name}.requires_grad_(False)"
+        return Verdict(f"this rebinds the name {name}, and leaves the parameter as it was", fix)
     return None
+
+
+def _is_a_look_at(name: str, value: ast.expr) -> bool:
+    """Whether a value only reshapes, moves or sums up a tensor, as one does to print it."""
+    while not isinstance(value, ast.Name):
+        inner = receiver(value) if isinstance(value, ast.Call) else getattr(value, "value", None)
+        if not isinstance(inner, ast.expr) or name_of(value) in TWINNED - {"abs"}:
+            return False
+        value = inner
+    return value.id == name
 
 
 def is_lost(name: str, step: Step) -> bool:
     """Whether a name's new value is only printed, or worked on further under the same name."""
     for use in step.scope.uses_after(name, step):
-        origin = step.scope.origin(name, Step(use.statement, step.scope, ()))
+        origin = step.scope.origin(name, use.at(step.scope))
         if origin and isinstance(origin[0].node, ast.For) and origin[0].node not in step.loops:
             continue  # another loop's variable
-        if not use.printed:
+        if not (use.printed or name_of(use.parent) == "grad"):
             again = name in (text(target) for target, _ in assignments(use.statement))
             return again and is_lost(name, Step(use.statement, step.scope, step.blocks))
     return not step.scope.shares(name)
@@ -114,72 +130,22 @@ def dropped_result(step: Step) -> Verdict | None:
     if not is_weight(tensor, step) or any("aises" in name_of(c) for c in step.contexts):
         return None
     given = ", ".join(map(text, [*arguments, *call.keywords]))
-    if method in CONVERSIONS:
-        return Verdict(
-            f".{method}() returns a new tensor, which is dropped", f"model.{method}({given})"
-        )
     absent = method in ("copy", "fill", "zero", "normal", "uniform", "fill_diagonal")
+    if is_displayed(node) and not absent:
+        return None
+    if method in CONVERSIONS:
+        owners = [
+            link.value
+            for link in chain(aliased(tensor) or tensor)
+            if isinstance(link, ast.Attribute)
+        ]
+        module = text(owners[0]) if owners else "model"
+        return Verdict(
+            f".{method}() returns a new tensor, which is dropped", f"{module}.{method}({given})"
+        )
     return Verdict(
         f"tensors have no .{method}(); the in-place method ends in an underscore"
         if absent
         else f".{method}() returns a new tensor, which is dropped",
         without_grad(f"{text(tensor).removesuffix('.data')}.{method}_({given})", step),
     )
-
-
-def after_optimizer(step: Step) -> Verdict | None:
-    """RT010."""
-    scope = step.scope
-    for target, value in assignments(step.node):
-        if not (
-            isinstance(value, ast.Call) and not isinstance(target, ast.Name) and _trains(value)
-        ):
-            continue
-        for model in map(text, chain(target)):
-            built = [b for b in _optimizers(scope).get(model, ()) if not b[0].excludes(step)]
-            if not built or start(built[-1][0].node) > start(step.node):
-                continue
-            made, name = built[-1]
-            if scope.origin(model, made) != scope.origin(model, step) or _is_mended(name, step):
-                continue
-            return Verdict(
-                f"{name} was built before this, so it will not train the new {text(target)}",
-                f"{text(step.node)}; {text(made.node)}",
-                f"to keep its state, rt.resize({model}, {{name: shape}}, {name})",
-            )
-    return None
-
-
-def _trains(call: ast.Call) -> bool:
-    if name_of(call) == "Sequential" or name_of(call) in CONVERSIONS:
-        return any(_trains(n) for n in (*call.args, receiver(call)) if isinstance(n, ast.Call))
-    flag = keyword(call, "requires_grad")
-    return bool(_TRAINABLE.fullmatch(name_of(call))) and (not flag or text(flag) != "False")
-
-
-def _is_mended(name: str, step: Step) -> bool:
-    """Whether the optimizer is rebuilt or told of the new tensors below, or is done with."""
-    scope, root = step.scope, name.partition(".")[0]
-    if any(start(s.node) > end(step.node) for s, _ in scope.bindings.get(name, ())):
-        return True
-    later = [text(use.statement) for use in scope.uses_after(root, step)]
-    if any(re.search(r"add_param_group|param_groups.*['\"]params", line) for line in later):
-        return True
-    return not (later or step.loops or root != name)
-
-
-@once
-def _optimizers(scope: Scope) -> dict[str, list[tuple[Step, str]]]:
-    """For each model, the statements that build an optimizer over it, and their targets."""
-    found: dict[str, list[tuple[Step, str]]] = {}
-    for name, bound in scope.bindings.items():
-        for step, value in bound:
-            for model in _optimized(value):
-                found.setdefault(model, []).append((step, name))
-    return {model: sorted(built, key=lambda b: start(b[0].node)) for model, built in found.items()}
-
-
-def _optimized(value: ast.expr | None) -> Iterator[str]:
-    if isinstance(value, ast.Call) and _OPTIMIZER.fullmatch(name_of(value)):
-        owners = (receiver(node, "parameters", "named_parameters") for node in ast.walk(value))
-        yield from map(text, filter(None, owners))
