@@ -159,6 +159,11 @@ class M(nn.Module):
 w = torch.ones(2, requires_grad=True)
 def step():
     w.view(-1).zero_()  # RT004
+step()
+
+class Scaled(nn.Linear):
+    def halve(self):
+        self.weight /= 2  # RT004
 
 for w in w1, w2:
     w = w - lr * w.grad  # RT005
@@ -309,6 +314,16 @@ state[0] = x
 opt.load_state_dict(sd)
 
 fill_table(out=m.weight)
+
+def convert(new, old):
+    new.weight.copy_(old.weight)
+
+class Mean(Metric):
+    def update(self, n):
+        self.weight += n
+
+position = train_dl.state_dict()
+train_dl.load_state_dict(position)
 
 sd = m.state_dict()
 sd["a"] = x

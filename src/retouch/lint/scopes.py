@@ -92,6 +92,11 @@ class Scope:
             return self if self.definition else None
         return self.definition.scope.owner
 
+    @property
+    def bases(self) -> list[str]:
+        """The last words of a class's bases."""
+        return [*map(name_of, getattr(self.definition and self.definition.node, "bases", ()))]
+
     @cached_property
     def bindings(self) -> dict[str, list[tuple[Step, ast.expr | None]]]:
         """Where each name is set, with the value if it is an assignment."""

@@ -66,6 +66,7 @@ IN_PLACE = frozenset(f"{name}_" for name in (*TWINNED, "bernoulli", "random", "e
 CONVERSIONS = ("to", "type", "type_as", "half", "float", "double", "bfloat16", "cuda", "cpu")
 _WEIGHT = re.compile(r"(in_proj_)?(weight|bias)(_(ih|hh)(_l\d+)?|_orig|_[gv])?")
 _LAYERS = re.compile(r"mod|child|layer|block|net|head|conv|lin|fc|norm|bn|self")
+_LAYER_CLASS = re.compile(r"Linear|Conv|Embedding|Norm|LSTM|GRU|RNN|Attention")
 _VIEWS = ("view", "view_as", "narrow", "t", "transpose", "diagonal", "flatten")
 _MOST_HOPS = 8
 
@@ -167,6 +168,8 @@ def is_parameter(node: ast.expr | None, step: Step, hops: int = _MOST_HOPS) -> b
             own = text(owner) == "self" and step.scope.owner
             if own and name in _attributes(own):
                 return _attributes(own)[name]
+            if own and not any(map(_LAYER_CLASS.search, own.bases)):
+                return False
             named = _WEIGHT.fullmatch(name) and imports_torch(step.scope.top)
             return bool(named) and _may_be_layer(owner, step)
     return _makes_leaf(node) or is_parameter(receiver(node, *_VIEWS), step, hops - 1)

@@ -104,7 +104,10 @@ def _may_be_quiet(step: Step, depth: int = 4) -> bool:
     overrides = any(name_of(receiver(c)) == "super" for _, c in scope.calls.get(function.name, ()))
     if function.name == "_init_weights" or (overrides and function.name != "__init__"):
         return True
-    return any(_may_be_quiet(s, depth - 1) for s in _callers(scope.top).get(function.name, ()))
+    callers = [s for s in _callers(scope.top).get(function.name, ()) if s.scope is not scope]
+    if not (callers or scope.owner):  # another file calls it; a training step is the known case
+        return not ("backward" in scope.calls or ".grad" in text(step.node))
+    return any(_may_be_quiet(caller, depth - 1) for caller in callers)
 
 
 @once
@@ -137,8 +140,7 @@ def _freezers(top: Scope) -> list[str]:
 
 @once
 def _class_is_quiet(owner: Scope) -> bool:
-    bases = getattr(owner.definition and owner.definition.node, "bases", ())
-    return "Function" in map(name_of, bases) or any(map(_freezes, owner.inner))
+    return "Function" in owner.bases or any(map(_freezes, owner.inner))
 
 
 def rebinds_leaf(step: Step) -> Verdict | None:

@@ -11,7 +11,9 @@ from retouch.lint.verdict import Verdict, replacing
 _BACKUP = re.compile(r"(?<![a-z])(best|backup|snapshot)", re.IGNORECASE)
 _EARLIER = re.compile(r"(?<![a-z])(old|orig|prev|init|saved|before)", re.IGNORECASE)
 # These hold numbers, which do not change under a state dict.
-_NO_TENSORS = re.compile(r"sched|scaler|sampler|loader|super\(", re.IGNORECASE)
+_NO_TENSORS = re.compile(
+    r"sched|scaler|sampler|loader|dataset|(?<![a-z])dl$|super\(", re.IGNORECASE
+)
 
 
 def uncopied_backup(step: Step) -> Verdict | None:
