@@ -59,6 +59,7 @@ def works(code, example):
     return after.tolist() == [1, 1]
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
 @pytest.mark.parametrize("code", RULES)
 def test_the_documented_mistake_is_real(code, lint):
     wrong, right = EXAMPLES[code]

@@ -90,7 +90,7 @@ class Delegation:
                 vars(part).update(own)
             for tensor, values in zip(tensors, copies, strict=True):
                 if tensor.shape == values.shape and not tensor.equal(values):
-                    tensor.data.copy_(values)
+                    tensor.data.copy_(values)  # noqa: RT003 (these are the values autograd saw)
 
         return restore
 
