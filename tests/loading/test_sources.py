@@ -332,7 +332,7 @@ start = peak()
 rt.load(model, sys.argv[1])
 assert peak() - start < 20e6, peak() - start
 rt.load(model, sys.argv[1], adapt=rt.adapt.transpose())
-assert peak() - start < 80e6, peak() - start
+assert peak() - start < 40e6, peak() - start
 """,
         tmp_path / name,
     )

@@ -126,10 +126,9 @@ class Extent(Flat):
 
     def run(self, start: int, stop: int) -> Tensor:
         """Read elements into new memory."""
-        import torch
+        from retouch.stores.memory import empty
 
-        with torch.inference_mode(False):
-            out = torch.empty(stop - start, dtype=self.dtype, device="cpu")
+        out = empty(((stop - start,), self.dtype, self.device, None))
         buffer = at_address(out.data_ptr(), out.nbytes)
         self.file.read_into(buffer, self.offset + start * self.itemsize)
         return out
