@@ -399,6 +399,11 @@ def test_weights_that_are_not_torchs(lint):
             "m.bias.data = m.bias.data[:5]",
             "m.bias = nn.Parameter(m.bias[:5].detach().clone())  # then a new optimizer",
         ),
+        (
+            "p.data = p.data[:5]",
+            "setattr(module, name, nn.Parameter(p[:5].detach().clone()))  # then a new optimizer",
+        ),
+        ("p.data = p.data[order] * 2", "with torch.no_grad(): p.copy_(p[order] * 2)"),
         ("p.data -= p.grad.data + np.data", "with torch.no_grad(): p -= p.grad + np.data"),
     ],
 )

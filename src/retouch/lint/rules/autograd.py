@@ -38,10 +38,12 @@ def through_data(step: Step) -> Verdict | None:
         if owner and value and _is_tensor(owner, step) and not _converts(value, owner):
             new = _without_data(text(value), owner)
             fix = without_grad(f"{text(owner)}.copy_({new})", step)
-            if new.startswith((f"{text(owner)}[", "torch.cat(")):  # the shape changes
-                fix = (
-                    f"{text(owner)} = nn.Parameter({new}.detach().clone())  # then a new optimizer"
-                )
+            if _reshapes(value, owner):
+                made = f"nn.Parameter({new}.detach().clone())"
+                # Assigning to a bare name would leave the model as it is.
+                bare = isinstance(owner, ast.Name)
+                fix = f"setattr(module, name, {made})" if bare else f"{text(owner)} = {made}"
+                fix += "  # then a new optimizer"
             return Verdict(
                 "assigning to .data skips autograd and the shape check, and shares memory",
                 fix,
@@ -56,6 +58,13 @@ def through_data(step: Step) -> Verdict | None:
         if owner and (isinstance(node, ast.Expr) or _is_tensor(owner, step)):
             return Verdict(message, without_grad(_without_data(text(node), owner), step))
     return None
+
+
+def _reshapes(value: ast.expr, owner: ast.expr) -> bool:
+    """Whether a value is a part of the tensor, or a concatenation."""
+    if isinstance(value, ast.Subscript):
+        return _without_data(text(unindexed(value)), owner) == text(owner)
+    return isinstance(value, ast.Call) and text(value.func) == "torch.cat"
 
 
 def _without_data(line: str, owner: ast.expr) -> str:
