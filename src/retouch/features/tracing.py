@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from retouch.base import private
 from retouch.base.errors import RetouchValueError
+from retouch.base.modes import evaluating
 from retouch.base.seeding import seeded
 from retouch.features.trial import trial_of
 from retouch.plan.view import View
@@ -60,7 +61,6 @@ def run(model: nn.Module, example: Any, watcher: Watcher | None = None) -> dict[
     slots = store.listing().all.values()
     buffers = tuple(slot.name for slot in slots if slot.buffer)
     device = next((slot.value.device for slot in slots), torch.device("cpu"))
-    modes = [(module, module.training) for module in model.modules()]
     arguments = (
         ()
         if isinstance(example, Mapping)
@@ -71,22 +71,17 @@ def run(model: nn.Module, example: Any, watcher: Watcher | None = None) -> dict[
     keywords = example if isinstance(example, Mapping) else {}
     arguments = tuple(map(_copy, arguments))  # a model may change its input in place
     keywords = {name: _copy(value) for name, value in keywords.items()}
-    try:
-        for module, _ in modes:
-            module.training = False
-        with (
-            trial_of(View(store, buffers)),
-            seeded(0, device),
-            torch.no_grad(),
-            ExitStack() as stack,
-        ):
-            if watcher:
-                stack.enter_context(_SlowPaths())
-                stack.enter_context(_Watching(watcher))
-            outputs = dict(_with_paths(model(*arguments, **keywords), ""))
-    finally:
-        for module, training in modes:
-            module.training = training
+    with (
+        evaluating(model),
+        trial_of(View(store, buffers)),
+        seeded(0, device),
+        torch.no_grad(),
+        ExitStack() as stack,
+    ):
+        if watcher:
+            stack.enter_context(_SlowPaths())
+            stack.enter_context(_Watching(watcher))
+        outputs = dict(_with_paths(model(*arguments, **keywords), ""))
     if not outputs:
         raise RetouchValueError(f"{type(model).__name__} returned no tensor for the example.")
     return outputs

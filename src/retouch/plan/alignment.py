@@ -1,6 +1,6 @@
 """Pairs each tensor of a target with the value that a formula gives for it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 from retouch.base.errors import Problems, RetouchKeyError, RetouchValueError
 from retouch.base.names import nearest, quote
@@ -131,7 +131,7 @@ class Alignment:
 
     def _with_gradients(self, slots: Sequence[Slot]) -> list[Slot]:
         refs = [ref for ref in self.binder.program.refs if ref.view.store.of_gradients]
-        raws = [raw for raw in _raw_parameters(slots) if not raw.buffer]
+        raws = [raw for slot in slots for raw in slot.holders() if not raw.buffer]
         computed = {s.parent_name for ref in refs for s in self.binder.listings[ref].listed}
         for name in (raw.name for raw in raws if raw.name in computed):
             fix = "Start from the gradients instead: state = rt.snapshot(0 * w.grad)."
@@ -143,8 +143,3 @@ class Alignment:
                 "first, and check that the tensors have requires_grad=True."
             )
         return found
-
-
-def _raw_parameters(slots: Sequence[Slot]) -> Iterator[Slot]:
-    for slot in slots:
-        yield from slot.leaves() if slot.raws and not slot.memory else (slot,)

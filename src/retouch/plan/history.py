@@ -19,7 +19,7 @@ def marks_of(slots: Iterable[Slot]) -> Marks:
     return frozenset(
         leaf.memory.address if leaf.memory else leaf.identity
         for slot in slots
-        for leaf in (slot.leaves() if slot.raws and not slot.memory else (slot,))
+        for leaf in slot.holders()
     ) - {0}
 
 

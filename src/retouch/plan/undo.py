@@ -58,7 +58,7 @@ class Saved:
         self._prepare(live)
 
     def _note(self, slot: Slot, index: Index | None) -> None:
-        for leaf in (slot,) if slot.memory else slot.leaves():
+        for leaf in slot.holders():
             if leaf.site and leaf.site.refusal is SHARDED:
                 raise RetouchValueError(f"cannot save {leaf.name} for a trial: {SHARDED}.")
             if isinstance(leaf, Absent):

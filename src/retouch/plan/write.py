@@ -168,12 +168,11 @@ class Write:
             if first is not job and disagree(first.value, job.value, job.target):
                 self.problems.add(CONFLICT[0], job.slot.name, "", CONFLICT[1])
         self.problems.check(verb)
-        ties = self.listing.ties
         self.store.record(
             {
                 slot.name: job.value
                 for job in values.values()
-                for slot in ties.get(job.slot.name, [job.slot])
+                for slot in self.listing.tied(job.slot)
             }
         )
         history.record(history.marks_of(job.slot for job in self.jobs))

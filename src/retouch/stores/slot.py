@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING
@@ -126,6 +126,10 @@ class Slot:
         return (
             self.leaves() if self.raws_hold() and "overlapping" not in self.form else iter([self])
         )
+
+    def holders(self) -> Iterable[Slot]:
+        """The slots that a write to this one lands in: itself, or else its raw tensors."""
+        return self.leaves() if self.raws and not self.memory else (self,)
 
     def leaves(self) -> Iterator[Slot]:
         """The slots that hold this one's data: its raw tensors, or itself."""

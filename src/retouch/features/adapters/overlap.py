@@ -102,10 +102,10 @@ def is_table(spot: Spot) -> bool:
     """Whether a tensor is an embedding table, a head tied to one or on one, or such a bias."""
     if vocabulary_of(spot.slot):
         return True
-    ties = spot.listing.ties
-    names = [slot.name for slot in ties.get(spot.slot.name, [spot.slot])]
+    listing = spot.listing
+    names = [slot.name for slot in listing.tied(spot.slot)]
     names += [name.removesuffix("bias") + "weight" for name in names if name.endswith("bias")]
-    slots = [tied for n in names if (s := spot.listing.all.get(n)) for tied in ties.get(n, [s])]
+    slots = [tied for n in names if (s := listing.all.get(n)) for tied in listing.tied(s)]
     return any(
         issubclass(slot.owner_type or object, nn.Embedding | nn.EmbeddingBag) for slot in slots
     )

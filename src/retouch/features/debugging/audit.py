@@ -11,7 +11,7 @@ from retouch.base.names import brief
 from retouch.base.tables import Table, Tabular
 from retouch.engines.statistics import pieces, wide
 from retouch.features.debugging.attributes import listing_of, unregistered
-from retouch.features.resize.optimizers import FOLDED
+from retouch.features.resize.optimizers import FOLDED, state_shape
 from retouch.stores.slot import Slot, counts_as_buffer
 from retouch.stores.slots.plain import slot_for
 from retouch.stores.store import Listing
@@ -156,11 +156,8 @@ def _of_state(optimizer: optim.Optimizer, tensor: Tensor, name: str) -> Faults:
     torchs = type(optimizer).__module__.startswith("torch.optim.")
     for key, state in optimizer.state.get(tensor, {}).items():
         if isinstance(state, Tensor) and (key in _ELEMENTWISE or key in FOLDED):
-            shape = [*tensor.shape]
-            if key in FOLDED and len(shape) > 1:
-                shape[FOLDED[key]] = 1
             moved = torchs and (state.dtype, state.device) != (tensor.dtype, tensor.device)
-            if moved or [*state.shape] != shape:
+            if moved or state.shape != state_shape(key, tensor):
                 yield "state_shape", name
             if _is_faulty(slot_for(name, state, False)):
                 yield "non_finite", f"{name} (optimizer state)"

@@ -59,8 +59,7 @@ def explain(tensor: Tensor, model: nn.Module) -> Explanation:
     slots = [*listing.all.values()]
     slots += [slot_for(name, t, True) for name, t in unregistered(listing) if t.grad_fn is None]
     own = [slot for slot in slots if getattr(slot, "held", None) is tensor]
-    places = [_memory(leaf) for leaf in given.leaves()]
-    memories = [memory for memory in (_memory(given), *places) if memory]
+    memories = [*filter(None, map(_memory, dict.fromkeys((given, *given.leaves()))))]
     shared, whole = [], []
     for slot in slots:
         if (ours := _memory(slot)) and any(shares_elements(ours, m) for m in memories):

@@ -129,7 +129,7 @@ class Reshaping:
         if not new:
             return
         listing = store.listing()
-        self.slots = [(s, t) for n, t in new.items() for s in listing.ties.get(n, [listing.all[n]])]
+        self.slots = [(s, t) for n, t in new.items() for s in listing.tied(listing.all[n])]
         if store.deferred:
             return
         shapes: dict[Site, dict[str, Shape]] = {}

@@ -27,12 +27,18 @@ def new_state(optimizer: optim.Optimizer, held: Tensor, migration: Migration) ->
     return state
 
 
+def state_shape(key: str, tensor: Tensor) -> tuple[int, ...]:
+    """The shape of a tensor's state under this key: its own, or with one axis folded."""
+    shape = list(tensor.shape)
+    if key in FOLDED and len(shape) > 1:
+        shape[FOLDED[key]] = 1
+    return tuple(shape)
+
+
 def _folded_shape(key: str, value: Tensor, old: Tensor, new: Tensor, who: str) -> Any:
     """The new shape of factored state, or None for state with one entry per element."""
     if key in FOLDED and value.ndim == old.ndim:
-        shape = list(new.shape)
-        shape[FOLDED[key]] = 1
-        return tuple(shape)
+        return state_shape(key, new)
     if value.shape != old.shape:
         raise AdaptError(f"{who} keeps {key!r} in a shape that retouch cannot map")
     return None

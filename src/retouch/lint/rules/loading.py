@@ -19,11 +19,11 @@ _HOOK = "_load_from_state_dict"
 
 def skips_parent(step: Step) -> Verdict | None:
     """RT008."""
-    node, owner = step.node, step.scope.definition
-    if not (isinstance(node, Function) and node.name == _HOOK and owner):
+    node = step.node
+    if not (isinstance(node, Function) and node.name == _HOOK and step.scope.bases):
         return None
     inside = [*ast.walk(node)]
-    if not getattr(owner.node, "bases", None) or isinstance(node.body[-1], ast.Raise):
+    if isinstance(node.body[-1], ast.Raise):
         return None
     if any(isinstance(n, ast.Attribute) and n.attr == _HOOK for n in inside):
         return None

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from retouch.base import private
+from retouch.base.modes import evaluating
 from retouch.stores.slot import Site, Slot
 from retouch.stores.slots.computed import Computed, top_singular_vectors
 
@@ -21,15 +22,9 @@ class Parametrized(Computed):
 
     def compute(self) -> Tensor:
         """Run the chain in eval mode: spectral norm updates its vectors when training."""
-        modes = [(module, module.training) for module in self.chain.modules()]
-        try:
-            for module, _ in modes:
-                module.training = False
+        with evaluating(self.chain):
             result: Tensor = self.chain()
             return result
-        finally:
-            for module, training in modes:
-                module.training = training
 
     def invert(self, value: Tensor, strict: bool) -> dict[str, Tensor]:
         """Assign on a copy, since `right_inverse` rebinds and aliases tensors."""
