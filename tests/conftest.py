@@ -1,5 +1,6 @@
 import pytest
 import torch
+from helpers import needs_cuda
 from hypothesis import settings
 
 from retouch.engines.fused import compiler
@@ -22,4 +23,16 @@ def engine(request, monkeypatch):
         "kernel_for",
         lambda signature, *_: compiler.compiled(signature) if fused else None,
     )
+    return request.param
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
     return request.param

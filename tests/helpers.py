@@ -43,7 +43,7 @@ class Tied(nn.Module):
 
 
 def raw_bytes(tensor):
-    tensor = tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+    tensor = tensor.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
     return tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
@@ -101,3 +101,4 @@ def peak():
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024
 """
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -150,3 +150,20 @@ def test_sparse_values_and_flat_weights():
     assert private.sparse_values(torch.eye(2).to_sparse()).tolist() == [1, 1]
     layer = nn.GRU(1, 1)
     assert vars(layer)[private.FLAT_WEIGHTS][0] is layer.weight_ih_l0
+
+
+def test_what_fsdp_has_gathered(process_group):
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    layer = fully_shard(nn.Linear(2, 2, bias=False))
+    shard = layer.weight
+    assert private.local_of(shard).data_ptr() == shard.to_local().data_ptr()
+    assert not private.gathered_by_fsdp()
+    layer(torch.ones(2))
+    [(drop, [(copy, owner)])] = private.gathered_by_fsdp()
+    assert layer.weight is copy is not owner is shard
+    drop()
+    assert layer.weight is shard
+    old = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    assert private.is_flattened(*old.parameters())
+    assert not private.is_flattened(shard)

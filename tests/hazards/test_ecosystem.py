@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from helpers import mlp, python, refused, unchanged
-from torch import distributed, nn
+from torch import nn
 
 import retouch as rt
 
@@ -75,13 +75,6 @@ def test_a_frozen_script_is_refused():
         rt.weights(torch.jit.freeze(torch.jit.script(mlp().eval())))[...] = 0
 
 
-@pytest.fixture
-def process_group(tmp_path):
-    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    distributed.destroy_process_group()
-
-
 @pytest.mark.usefixtures("process_group")
 def test_wrappers_add_no_prefix():
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -97,20 +90,6 @@ def test_wrappers_add_no_prefix():
     for target in wrapped, model:
         with refused(model, "DDP"):
             rt.resize(target, {"2.weight": (5, 6)})
-
-
-@pytest.mark.usefixtures("process_group")
-def test_a_sharded_model_is_refused():
-    from torch.distributed.fsdp import fully_shard
-
-    model = fully_shard(mlp())
-    for _ in range(2):  # after a forward pass the root holds plain, short-lived tensors
-        with pytest.raises(rt.RetouchError, match=r"(?s)weight.*shard"):
-            rt.weights(model)[...] = 0
-        with pytest.raises(rt.RetouchError, match="shard"):
-            rt.resize(model, {"2.weight": (5, 6)})
-        with torch.no_grad():
-            assert model(X).any()
 
 
 def test_offloaded_weights_are_refused(tmp_path):

@@ -28,6 +28,7 @@ save_method_of: Callable[[Any], Callable[..., None]] = attrgetter("_save_to_stat
 version_of: Callable[[nn.Module], int] = attrgetter("_version")
 pruned_name_of: Callable[[Any], str] = attrgetter("_tensor_name")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")  # of a DTensor
 sparse_values: Callable[[Tensor], Tensor] = Tensor._values
 
 # The keys of a module's `__dict__`, for pickled modules whose class is not at hand.
@@ -47,7 +48,7 @@ SpectralNorm = parametrizations._SpectralNorm
 NormBase = nn.modules.batchnorm._NormBase
 ConvBase = nn.modules.conv._ConvNd
 weight_norm: Callable[[Tensor, Tensor, int], Tensor] = torch._weight_norm
-foreach_copy: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
+foreach_copy: Callable[[list[Tensor], list[Tensor], bool], object] = torch._foreach_copy_
 flatten: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 unflatten: Callable[[Tensor, Sequence[Tensor]], list[Tensor]] = (
     torch._utils._unflatten_dense_tensors
@@ -85,6 +86,26 @@ def freezing_was_used() -> bool:
 def is_frozen(tensor: Tensor) -> bool:
     """Whether Inductor baked this parameter into compiled code."""
     return bool(getattr(tensor, "_is_frozen_param", False))
+
+
+def is_flattened(tensor: Tensor) -> bool:
+    """Whether FSDP1 keeps this parameter's values in a flat one."""
+    return bool(getattr(tensor, "_fsdp_flattened", False))
+
+
+def gathered_by_fsdp() -> list[tuple[Callable[[], None], list[tuple[Tensor, Tensor]]]]:
+    """Each FSDP2 unit that runs on gathered copies: how to drop them, and each with its shard."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    found = []
+    for reference in list(states._module_state_mapping.values()) if states else ():
+        state = reference()
+        units = getattr(state, "_fsdp_param_groups", None)  # older releases have one unit each
+        for unit in [getattr(state, "_fsdp_param_group", None)] if units is None else units:
+            if unit is not None and not unit.is_sharded:
+                places = [(p._module_info, p.sharded_param) for p in unit.fsdp_params]
+                pairs = [(at.module._parameters.get(at.param_name), shard) for at, shard in places]
+                found.append((unit._to_sharded, pairs))
+    return found
 
 
 def inner_tensors(tensor: Tensor) -> list[str] | None:

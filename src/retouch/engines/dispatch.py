@@ -1,6 +1,6 @@
 """Gives each job to the fastest engine that can do it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from retouch.engines.noise import Stream
 from retouch.engines.task import Task
 from retouch.stores.files.extent import Extent
 from retouch.stores.memory import Memory
-from retouch.stores.values import Value
+from retouch.stores.mosaic import Mosaic, Permuted, needs_whole
+from retouch.stores.values import Value, whole_box
 
 BYPASS = 1 << 25  # bytes; a larger result would only push everything else out of the cache
 
@@ -27,6 +28,29 @@ def prepare(targets: Sequence[Value], values: Sequence[Value]) -> list[Task]:
         value.value if type(value) is Rounded and value.dtype == target.dtype else value
         for target, value in zip(targets, values, strict=True)
     ]
+    if not {Mosaic, Permuted}.isdisjoint(map(type, values)):
+        split = [
+            (i, *job)
+            for i, pair in enumerate(zip(targets, values, strict=True))
+            for job in _split(*pair)
+        ]
+        tasks = _tasks([job[1] for job in split], [job[2] for job in split])
+        return [task._replace(jobs=sorted({split[j][0] for j in task.jobs})) for task in tasks]
+    return _tasks(targets, values)
+
+
+def _split(target: Value, value: Value) -> Iterator[tuple[Value, Value]]:
+    """Rearrange the target instead of the value, so that a source is read in its own order."""
+    if type(target) is Memory and isinstance(value, Permuted):
+        yield from _split(Memory(target.load().permute(value.inverse)), value.source)
+    elif type(target) is Memory and isinstance(value, Mosaic) and not needs_whole(value):
+        for box, tile in value.tiles:
+            yield from _split(target.cut(box), tile.cut(whole_box(tile.shape)))
+    else:
+        yield target, value
+
+
+def _tasks(targets: Sequence[Value], values: Sequence[Value]) -> list[Task]:
     groups: dict[Any, list[int]] = {}
     with_files, rest = [], []
     for i, (target, value) in enumerate(zip(targets, values, strict=True)):

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from retouch.base import ranks
+from retouch.engines import devices
 from retouch.engines.fused import compiler
 from retouch.engines.fused.batch import Batch
 from retouch.engines.fused.signatures import FLOATS, Differs, Signature, Sums
@@ -16,6 +18,7 @@ from retouch.engines.statistics import wide
 from retouch.engines.threads import each
 from retouch.stores.files.extent import Extent
 from retouch.stores.memory import BITS, Memory, bits
+from retouch.stores.shards import Shard, local, shared_like
 from retouch.stores.values import Box, Value, boxes
 
 Pair = tuple[Value, Value]
@@ -53,35 +56,81 @@ def comparison(pairs: Sequence[Pair]) -> Callable[[], list[bool]]:
         for jobs, batch in batches:
             flags = np.bincount(batch.job_of_row, batch.run(1)[:, 0], len(jobs)) > 0
             found.update(zip(jobs, flags.tolist(), strict=True))
-        return [found[i] if i in found else _differs(*pair) for i, pair in enumerate(pairs)]
+        rest = {i: _differs(*pair) for i, pair in enumerate(pairs) if i not in found}
+        queued = {i: flag for i, flag in rest.items() if isinstance(flag, Tensor)}
+        found.update((i, flag) for i, flag in rest.items() if isinstance(flag, bool))
+        found.update(zip(queued, map(any, devices.fetch([*queued.values()])), strict=True))
+        return [found[i] for i in range(len(pairs))]
 
     return compare
 
 
-def _differs(x: Value, y: Value) -> bool:
+def _differs(x: Value, y: Value) -> bool | Tensor:
+    """The answer, or on an accelerator a flag for each chunk, which is read later."""
     x, y = x.ready(), y.ready()
-    if x.numel <= CHUNK:
-        return not torch.equal(bits(x.load()), bits(y.load().to(x.device)))
-    pieces = ((x.piece(box), y.piece(box).to(x.device)) for box in chunks(x))
-    return any(not torch.equal(bits(a), bits(b)) for a, b in pieces)
+    pieces = (
+        ((x.piece(box), y.piece(box)) for box in chunks(x))
+        if x.numel > CHUNK
+        else [(x.load(), y.load())]
+    )
+    patterns = ((bits(a), devices.moved(bits(b), a.device)) for a, b in pieces)
+    if devices.queues(x.device):
+        return torch.stack([(a != b).any() for a, b in patterns])
+    return any(not torch.equal(a, b) for a, b in patterns)
 
 
 def distances(pairs: Sequence[Pair], advance: Callable[[float], None]) -> list[Distance]:
     """The distance of each pair. `advance` hears how many elements are done."""
+    sharded = any(isinstance(value, Shard) for pair in pairs for value in pair)
+    return _across_ranks(pairs, advance) if sharded else _distances(pairs, advance, True)
+
+
+def _distances(
+    pairs: Sequence[Pair], advance: Callable[[float], None], whole: bool
+) -> list[Distance]:
     found: dict[int, Distance] = {}
     for jobs, batch in _batches(pairs, _sums):
         totals = _total(batch.run(6), batch.job_of_row, len(jobs))
         found.update(zip(jobs, totals, strict=True))
     # What has no kernel here is mostly counters and masks, and mostly unchanged.
-    others = [i for i, (x, y) in enumerate(pairs) if x.dtype == y.dtype and x.dtype not in FLOATS]
+    others = [
+        i
+        for i, (x, y) in enumerate(pairs)
+        if whole and x.dtype == y.dtype and x.dtype not in FLOATS
+    ]
     for i, differs in zip(others, differing([pairs[i] for i in others]), strict=True):
         found.update({} if differs else {i: SAME})
     left = sum(pair[0].numel for i, pair in enumerate(pairs) if i not in found)
+    rows: dict[int, list[devices.Noted]] = {}
     for i, (x, y) in enumerate(pairs):
         if i not in found:
-            found[i] = _in_pieces(x.ready(), y.ready(), left)
+            rows[i] = _in_pieces(x.ready(), y.ready(), left)
         advance(x.numel)
+    table = np.array(devices.fetch([row for some in rows.values() for row in some])).reshape(-1, 6)
+    job_of_row = np.repeat(np.arange(len(rows)), np.array(list(map(len, rows.values())), int))
+    found.update(zip(rows, _total(table, job_of_row, len(rows)), strict=True))
     return [found[i] for i in range(len(pairs))]
+
+
+def _across_ranks(pairs: Sequence[Pair], advance: Callable[[float], None]) -> list[Distance]:
+    """Each rank measures its share, and all add the sums up."""
+    likes = [x if isinstance(x, Shard) else y for x, y in pairs]
+    own = [
+        (local(shared_like(x, like)), local(shared_like(y, like)))
+        for (x, y), like in zip(pairs, likes, strict=True)
+    ]
+    firsts = [isinstance(like, Shard) and like.share.first for like in likes]
+    heard = ranks.exchange(
+        "comparing", [*zip(firsts, _distances(own, advance, False), strict=True)]
+    )
+    totals = []
+    for n, like in enumerate(likes):
+        if isinstance(like, Shard):
+            parts = like.share.parts({rank: found[n] for rank, found in heard.items()})
+            totals += _total(np.array(parts), np.zeros(len(parts), np.int64), 1)
+        else:  # replicas may have drifted apart, and every rank must give the same answer
+            totals.append(max((found[n][1] for found in heard.values()), key=lambda d: d.changed))
+    return totals
 
 
 def _sums(x: Value, y: Value) -> Sums | None:
@@ -104,26 +153,28 @@ def _batches(
             yield jobs, Batch(kernel, columns)
 
 
-def _in_pieces(x: Value, y: Value, all_elements: int) -> Distance:
+def _in_pieces(x: Value, y: Value, all_elements: int) -> list[devices.Noted]:
+    """The six sums of each piece."""
     signature = _sums(x, y) if x.device.type == y.device.type == "cpu" else None
     kernel = signature and compiler.kernel_for(signature, all_elements, 1)
-    pieces = list(enumerate(boxes(x.shape, CHUNK) if kernel else chunks(x)))
-    rows = np.zeros((len(pieces), 6))
+    pieces = list(enumerate(boxes(x.shape, CHUNK) if kernel else chunks(x))) if x.numel else []
+    rows: dict[int, devices.Noted] = {}
 
     def measure(numbered: tuple[int, Box]) -> None:
         n, box = numbered
-        a, b = x.piece(box), y.piece(box).to(x.device)
+        a = x.piece(box)
+        b = devices.moved(y.piece(box), a.device)
         if kernel:
             columns = [[Memory(t.resolve_neg().contiguous())] for t in (a, b)]
-            rows[n] = Batch(kernel, columns).run(6).sum(0)
-        elif a.numel():
-            rows[n] = _by_torch(a, b)
+            rows[n] = Batch(kernel, columns).run(6).sum(0).tolist()
+        else:
+            rows[n] = devices.noted(_by_torch(a, b))
 
     each(measure, pieces, parallel=bool(kernel) and isinstance(x, Extent) and isinstance(y, Extent))
-    return _total(rows, np.zeros(len(rows), np.int64), 1)[0]
+    return [rows[n] for n, _ in pieces]
 
 
-def _by_torch(a: Tensor, b: Tensor) -> list[float]:
+def _by_torch(a: Tensor, b: Tensor) -> Tensor:
     x, y = (wide(t).flatten() for t in (a, b))
     if a.dtype == b.dtype:
         changed = (bits(a) != bits(b)).reshape(len(x), -1).any(1).to(x.device)
@@ -133,7 +184,7 @@ def _by_torch(a: Tensor, b: Tensor) -> list[float]:
     counts = changed | ~d.isnan()
     x, y, d = (torch.where(counts, t, 0).to(d.dtype) for t in (x, y, d))
     products = [torch.vdot(p, q).real for p, q in ((d, d), (x, x), (y, y), (x, y))]
-    return torch.stack([changed.sum().double(), d.abs().max(), *products]).tolist()
+    return torch.stack([changed.sum().double(), d.abs().max(), *products])
 
 
 def _total(rows: Any, job_of_row: Any, jobs: int) -> list[Distance]:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from retouch.engines.devices import moved
 from retouch.formula.dtypes import Typed
 from retouch.formula.nodes import Number
 from retouch.formula.ops import OPERATIONS
-from retouch.stores.values import Box, Shape, Value
+from retouch.stores.shards import sharewise
+from retouch.stores.values import Box, Shape, Value, box_shape
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -62,6 +64,11 @@ class Expression(Value):
         """Evaluate one box."""
         return evaluate(self.program, lambda i: part(self.operands[i], box), self._device)
 
+    def cut(self, box: Box) -> Value:
+        """The same steps over cut operands."""
+        operands = [operand.cut(box) if operand.shape else operand for operand in self.operands]
+        return Expression(self.program, operands, box_shape(box), self._device)
+
     def ready(self) -> Value:
         """The same steps over ready operands."""
         operands = [operand.ready() for operand in self.operands]
@@ -94,6 +101,12 @@ class Rounded(Value):
         result = part(self.value, box).to(self.dtype)
         return result if self.value.shape else result.expand(self.shape)[box]
 
+    def cut(self, box: Box) -> Value:
+        """The same over a cut value."""
+        return Rounded(
+            self.value.cut(box) if self.value.shape else self.value, box_shape(box), self.dtype
+        )
+
     def ready(self) -> Value:
         """The same over a ready value."""
         return Rounded(self.value.ready(), self.shape, self.dtype)
@@ -101,7 +114,9 @@ class Rounded(Value):
 
 def rounded(value: Value, shape: Shape, dtype: torch.dtype) -> Value:
     """`value` with this shape and dtype."""
-    return value if value.dtype == dtype and value.shape == shape else Rounded(value, shape, dtype)
+    if value.dtype == dtype and value.shape == shape:
+        return value
+    return sharewise(lambda parts, own: Rounded(parts[0], own, dtype), [value], shape)
 
 
 def part(value: Value, box: Box) -> Tensor:
@@ -116,8 +131,10 @@ def evaluate(program: Typed, operand: Callable[[int], Tensor], device: torch.dev
     live: dict[int, Tensor] = {}
     for n, ((name, args), dtype) in enumerate(zip(program.steps, program.dtypes, strict=True)):
         live.update({i: operand(i) for i in args if i not in live})
-        condition = [live[args[0]].to(device)] if name == "where" else []
-        given = [live[i].to(dtype).to(device) for i in args[len(condition) :]]
+        condition = [moved(live[args[0]], device)] if name == "where" else []
+        # Numbers are converted first, since not every device has float64.
+        narrow = (live[i] if live[i].ndim else live[i].to(dtype) for i in args[len(condition) :])
+        given = [moved(tensor, device).to(dtype) for tensor in narrow]
         result = OPERATIONS[name].eager(*condition, *given)
         live = {i: tensor for i, tensor in live.items() if last_use[i] > n}
         live[first_result + n] = result

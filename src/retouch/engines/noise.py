@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from retouch.engines.threads import each
-from retouch.stores.values import Flat, Shape
+from retouch.stores.values import Box, Flat, Shape, Value, box_shape, box_start, is_run
 
 GROUP = 256  # elements that the CPU kernel makes at a time
 BLOCK = 1 << 20  # elements for each seeding of torch's generator, on other devices
@@ -33,9 +33,12 @@ def kernel() -> Any:
 class Stream(Flat):
     """Standard normal or uniform noise with a tensor's shape."""
 
-    def __init__(self, kind: str, key: int, shape: Shape, device: torch.device) -> None:
+    def __init__(
+        self, kind: str, key: int, shape: Shape, device: torch.device, first: int = 0
+    ) -> None:
+        """`first` is the index, in the whole tensor, of a cut's first element."""
         self.kind, self.key, self.shape, self._device = kind, key, shape, device
-        self.dtype = torch.float32
+        self.dtype, self.first = torch.float32, first
 
     @property
     def device(self) -> torch.device:
@@ -45,12 +48,20 @@ class Stream(Flat):
     @property
     def identity(self) -> Hashable:
         """The key and shape."""
-        return self.kind, self.key, self.shape
+        return self.kind, self.key, tuple(self.shape), self.first
+
+    def cut(self, box: Box) -> Value:
+        """A run that starts with a group is a stream again, which the fused engine can make."""
+        first = self.first + box_start(box, self.shape)
+        if first % GROUP or self._device.type != "cpu" or not is_run(box, self.shape):
+            return super().cut(box)
+        return Stream(self.kind, self.key, box_shape(box), self._device, first)
 
     def run(self, start: int, stop: int) -> Tensor:
         """Make whole groups or blocks, and cut out what was asked for."""
         if self._device.type != "cpu":
             return self.seeded_blocks(start, stop)
+        start, stop = self.first + start, self.first + stop
         first, groups = start // GROUP, -(-stop // GROUP) - start // GROUP
         out = torch.empty(groups * GROUP, dtype=torch.float32, device="cpu")
         fill, address, normal = kernel().ctypes, out.data_ptr(), self.kind == "normal"

@@ -8,21 +8,27 @@ import torch
 from torch import Tensor
 
 from retouch.base import private
+from retouch.engines import devices
 from retouch.engines.expression import Constant, Expression, evaluate, part
 from retouch.engines.noise import Stream
 from retouch.engines.task import Task
 from retouch.stores.files.extent import Extent, at_address
-from retouch.stores.memory import Memory, bits
+from retouch.stores.memory import Memory, bits, memories_in
 from retouch.stores.regions import Region
-from retouch.stores.values import PIECE, Box, Value, box_shape, box_start, boxes
+from retouch.stores.values import Box, Value, box_shape, box_start, boxes
 
 SMALL = 1 << 14  # elements; below this, a call into torch costs more than the arithmetic
 CHUNK = 1 << 18  # elements; a few float32 temporaries of this size stay in a CPU's cache
+WIDE = 1 << 22  # the same on an accelerator, where each kernel must outlast its launch
+
+
+def _chunk(device: torch.device) -> int:
+    return WIDE if devices.queues(device) else CHUNK
 
 
 def chunks(value: Value) -> Iterator[Box]:
     """Boxes that suit the value's device."""
-    return boxes(value.shape, CHUNK if value.device.type == "cpu" else PIECE)
+    return boxes(value.shape, _chunk(value.device))
 
 
 def tasks(targets: Sequence[Value], values: Sequence[Value], jobs: Sequence[int]) -> list[Task]:
@@ -38,7 +44,20 @@ def tasks(targets: Sequence[Value], values: Sequence[Value], jobs: Sequence[int]
         for pack in [group] if copying else _packs(group, targets):
             pair: Any = [targets[i] for i in pack], [values[i] for i in pack]
             found.append(Task(pack, partial(_copy_all if copying else _write_packed, *pair)))
-    return found
+    return found + _waiting(targets, values, jobs)
+
+
+def _waiting(targets: Sequence[Value], values: Sequence[Value], jobs: Sequence[int]) -> list[Task]:
+    """Copies between the host and a GPU are only queued, so one wait at the end covers them all."""
+    used = {part.device for i in jobs for part in (targets[i], values[i])}
+    gpus = [device for device in used if device.type == "cuda"]
+    host = gpus and any(
+        memory.tensor.is_cpu
+        for i in jobs
+        for part in (targets[i], values[i])
+        for memory in memories_in(part)
+    )
+    return [Task([], partial(devices.wait, gpus))] if host else []
 
 
 def _company(target: Value, value: Value) -> Hashable:
@@ -46,8 +65,12 @@ def _company(target: Value, value: Value) -> Hashable:
     if not isinstance(target, Memory):
         return None
     if isinstance(value, Memory) and value.shape == target.shape:
-        return target.device, target.dtype, value.device, value.dtype
-    if not isinstance(value, Expression) or not 0 < target.numel <= SMALL:
+        # Between devices, torch converts a dtype or a layout in a temporary of the whole size.
+        alike = (value.dtype, value.strides) == (target.dtype, target.strides)
+        direct = alike or value.device == target.device or target.numel <= SMALL
+        return direct and (target.device, target.dtype, value.device, value.dtype)
+    small = CHUNK if devices.queues(target.device) else SMALL
+    if not isinstance(value, Expression) or not 0 < target.numel <= small:
         return None
     kinds: list[Hashable] = []
     for operand in value.operands:
@@ -63,7 +86,7 @@ def _company(target: Value, value: Value) -> Hashable:
 def _packs(jobs: list[int], targets: Sequence[Value]) -> Iterator[list[int]]:
     pack, size = list[int](), 0
     for i in jobs:
-        if size > CHUNK:
+        if size > _chunk(targets[i].device):
             yield pack
             pack, size = [], 0
         pack.append(i)
@@ -81,7 +104,7 @@ def _copy_all(targets: Sequence[Value], values: Sequence[Value]) -> None:
         if into[0].itemsize == 1 and into[0].dtype == sources[0].dtype:
             # The 8-bit and 4-bit floats lack foreach kernels.
             into, sources = list(map(bits, into)), list(map(bits, sources))
-        private.foreach_copy(into, sources)
+        private.foreach_copy(into, sources, devices.streams(into[0].device, sources[0].device))
 
 
 def _write_packed(targets: Sequence[Value], values: Sequence[Expression]) -> None:
@@ -96,7 +119,7 @@ def _write_packed(targets: Sequence[Value], values: Sequence[Expression]) -> Non
     with torch.inference_mode():
         flat = evaluate(values[0].program, operand, into[0].device).to(into[0].dtype)
         flat = flat.expand(sum(tensor.numel() for tensor in into)).contiguous()
-        private.foreach_copy(into, private.unflatten(flat, into))
+        private.foreach_copy(into, private.unflatten(flat, into), False)
 
 
 def write(target: Value, value: Value) -> None:
@@ -123,4 +146,8 @@ def store(target: Value, box: Box, result: Tensor) -> None:
         offset = target.offset + box_start(box, target.shape) * target.itemsize
         target.file.write(at_address(data.data_ptr(), data.nbytes), offset)
     else:
-        target.piece(box).copy_(result)
+        into = target.piece(box)
+        if into.is_cpu or result.ndim:
+            into.copy_(result, non_blocking=devices.streams(into.device, result.device))
+        else:
+            into.copy_(devices.moved(result.to(into.dtype), into.device))

@@ -1,15 +1,22 @@
 """Read-only scans of one value, a chunk at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from retouch.base import ranks
 from retouch.base.errors import RetouchTypeError
 from retouch.base.tables import dtype_name
+from retouch.engines import devices
+from retouch.engines.expression import Constant
 from retouch.engines.reference import chunks
+from retouch.stores.memory import Memory
+from retouch.stores.shards import Shard, gathered, local
 from retouch.stores.values import Value
 
 
@@ -27,23 +34,37 @@ def wide(tensor: Tensor) -> Tensor:
     return place.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def statistic(name: str, value: Value, q: float) -> float | complex:
-    """The "mean", "std", "norm" or "quantile" of all elements."""
+def statistic(name: str, value: Value, q: float) -> Value:
+    """The "mean", "std", "norm" or "quantile" of all elements, on every rank that has some."""
     if name == "quantile":
-        return _quantile(value.ready(), q)
-    if name == "norm":
-        return math.sqrt(sum(torch.vdot(x, x).real.item() for x in map(wide, pieces(value))))
-    count, mean, squares = 0, 0.0, 0.0
-    for x in map(wide, pieces(value)):
-        local = x.mean().item()
-        if name == "std":
-            x = x - local
-            between = abs(local - mean) ** 2 * count * len(x) / (count + len(x))
-            squares += torch.vdot(x, x).real.item() + between
-        mean = (mean * count + local * len(x)) / (count + len(x))
-        count += len(x)
-    # Torch gives NaN for one element, which would poison noise scaled by it.
-    return mean if name == "mean" else math.sqrt(squares / max(count - 1, 1))
+        return Constant(_quantile(gathered(value).ready(), q))
+    rows: list[Any] = [devices.noted(_moments(name, wide(x))) for x in pieces(local(value))]
+    if isinstance(value, Shard):
+        with ranks.together(value.share.mesh.get_all_groups()):
+            heard = ranks.exchange(f"taking a {name}", (value.share.first, devices.fetch(rows)))
+        rows = [row for part in value.share.parts(heard) for row in part]
+    if not rows:
+        return Constant(0.0)
+    queued = isinstance(rows[0], Tensor)
+    counts, means, squares = (torch.stack(rows) if queued else torch.from_numpy(np.array(rows))).T
+    result = means[0] if len(rows) == 1 else (counts * means).sum() / value.numel
+    if name != "mean":
+        total = (squares + counts * (means - result).abs() ** 2).sum().real
+        # Torch gives NaN for one element, which would poison noise scaled by it.
+        result = (total / (1 if name == "norm" else max(value.numel - 1, 1))).sqrt()
+    if not queued:
+        return Constant(result.item())
+    single = torch.complex64 if result.is_complex() else torch.float32
+    double = value.dtype in (torch.float64, torch.complex128)
+    return Memory(result if double else result.to(single))
+
+
+def _moments(name: str, x: Tensor) -> Tensor:
+    """The count, a centre, and the sum of squares about that."""
+    zero = x.new_zeros(())
+    centre = zero if name == "norm" else x.mean()
+    x = x - centre if name == "std" else x
+    return torch.stack([zero + len(x), centre, zero if name == "mean" else torch.vdot(x, x)])
 
 
 def _quantile(value: Value, q: float) -> float:
@@ -97,6 +118,17 @@ def limits(dtype: torch.dtype) -> tuple[float, float]:
     info = torch.finfo(dtype)
     slack = 1 + info.eps / 4  # just under half a unit, which still rounds to the largest value
     return info.min * slack, info.max * slack
+
+
+def within_limits(pairs: Sequence[tuple[Value, torch.dtype]]) -> list[bool]:
+    """For each float value, whether it is finite and inside a dtype's range."""
+    ends = [[devices.noted(torch.stack(x.aminmax())) for x in pieces(value)] for value, _ in pairs]
+    numbers = iter(devices.fetch([end for found in ends for end in found]))
+    sure = []
+    for found, (_, dtype) in zip(ends, pairs, strict=True):
+        (low, high), extremes = limits(dtype), [n for _ in found for n in next(numbers)]
+        sure.append(all(low <= extreme <= high for extreme in extremes))
+    return sure
 
 
 def misfit(value: Value, dtype: torch.dtype) -> str | None:

@@ -115,6 +115,8 @@ def _windows(kernel: compiler.Kernel, target: Value, value: Value) -> Iterator[P
     width = sum(size for size, part in zip(sizes, parts, strict=True) if isinstance(part, Extent))
     step = min(WINDOW, WINDOW_BYTES // width // GROUP * GROUP)
 
+    streams = [part.first for part in parts if isinstance(part, Stream)]
+
     def window(start: int, length: int) -> None:
         free, words = _scratch(), list[int]()
         for part, size in zip(parts, sizes, strict=True):
@@ -125,7 +127,7 @@ def _windows(kernel: compiler.Kernel, target: Value, value: Value) -> Iterator[P
                 free += step * size
             else:
                 words.append(word(part, start))
-        run_row(kernel, length, start, words, any(isinstance(part, Stream) for part in parts))
+        run_row(kernel, length, start + max(streams, default=0), words, bool(streams))
         if isinstance(target, Extent):
             result = at_address(words[0], length * sizes[0])
             target.file.write(result, target.offset + start * sizes[0])

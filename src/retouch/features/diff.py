@@ -1,6 +1,7 @@
 """What differs between two sets of weights."""
 
 import math
+import os
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from retouch.base.names import brief, count, quote
 from retouch.base.progress import progress
 from retouch.base.tables import Table, Tabular, percent
 from retouch.engines.distance import Distance, distances
+from retouch.plan.collective import jointly
 from retouch.plan.view import View
 from retouch.stores.regions import region
 from retouch.stores.store import no_match
@@ -100,7 +102,7 @@ def _values(view: View, other: View) -> dict[str, Value]:
     """A view's values, under the names that the other side uses for them."""
     listing, theirs = view.store.listing(), other.store.listing()
     found = {}
-    for slot in view.slots(listing):
+    for slot in (part for top in view.slots(listing) for part in top.readable()):
         twin = theirs.find(slot.name) or theirs.find(slot.key)
         if twin is None and not slot.persistent:
             continue  # never saved, so its absence from a file is no difference
@@ -123,7 +125,13 @@ def diff(a: Any, b: Any) -> Diff:
     >>> d.changed, d["x"].max_abs
     (['x'], 1.0)
     """
-    views = view_of(a), view_of(b)
+    # Files are opened last, so that all ranks of a sharded model hear if one cannot be.
+    live = [None if isinstance(side, str | os.PathLike) else view_of(side) for side in (a, b)]
+    with jointly(view.store for view in live if view):
+        return _diff(live[0] or view_of(a), live[1] or view_of(b))
+
+
+def _diff(*views: View) -> Diff:
     old, new = _values(*views), _values(*reversed(views))
     # A file stores a tied tensor once, and the other side may list every name.
     for view, mine, theirs in (views[0], old, new), (views[1], new, old):

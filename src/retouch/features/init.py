@@ -1,29 +1,31 @@
 """Initialisation by rules."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from retouch.base.errors import Problems, RetouchTypeError
+from retouch.base import ranks
+from retouch.base.errors import Problems, RetouchTypeError, RetouchValueError
 from retouch.base.names import as_selector, compress, count
-from retouch.base.seeding import seeded
+from retouch.base.seeding import as_on_first_rank, seeded
 from retouch.base.tables import Table, Tabular
 from retouch.engines.distance import differing
 from retouch.engines.noise import derive
 from retouch.features.materialising import adopt, stand_ins
+from retouch.features.snapshot import checked_device
 from retouch.formula.nodes import Program
 from retouch.plan.alignment import Alignment
 from retouch.plan.assignment import uncovered
 from retouch.plan.binding import Binder, result_value
+from retouch.plan.collective import writing
 from retouch.plan.view import View
 from retouch.plan.write import Entry, Write
 from retouch.stores.memory import Memory, Ranges
 from retouch.stores.regions import region
-from retouch.stores.slot import Slot
+from retouch.stores.shards import gathered, shared_like
 from retouch.stores.values import Value
 from retouch.views.formula import Arithmetic, checked_seed, node_of
 from retouch.views.weights import select, view_of
@@ -63,11 +65,19 @@ def init(
     >>> rt.init(net, {(nn.Linear, "*.weight"): nn.init.orthogonal_, "*.bias": 0}, seed=0).untouched
     ['1.weight']
     """
-    pairs = _pairs(rules)
-    seed = None if seed is None else checked_seed(seed)
     view = view_of(model)
+    with writing(view.store):
+        chosen = None if seed is None else checked_seed(seed)
+        return _init(view, _pairs(rules), chosen, checked_device(device))
+
+
+def _init(
+    view: View, pairs: list[tuple[Any, Any]], seed: int | None, device: torch.device | None
+) -> InitReport:
     listing, problems = view.store.listing(), Problems()
-    fresh = {} if device is None else stand_ins(view, listing, torch.device(device))
+    fresh = {} if device is None else stand_ins(view, listing, device)
+    if len(set(ranks.exchange("initialising", seed).values())) > 1:
+        raise RetouchValueError("nothing was initialised: every rank needs the same seed.")
     taken: set[str] = set()
     entries: list[Entry] = []
     for selector, rule in reversed(pairs):
@@ -84,11 +94,11 @@ def init(
             for slot in uncovered(slots, part, listing, Program(node_of(0))):
                 name = listing.first_name(slot)
                 target = fresh.get(name, slot)
-                if name in fresh:  # so that what the function leaves out shows
-                    target.peek().fill_(torch.nan if target.value.dtype.is_floating_point else 0)
-                entries.append(Entry(target, _call(rule, target, part, seed, name), part.index))
-                if name in fresh and bool(entries[-1].value.load().isnan().any()):
+                like = region(name, target.source(), part.index)
+                value = _call(rule, _blank(like) if name in fresh else gathered(like), seed, name)
+                if name in fresh and bool(value.load().isnan().any()):
                     problems.add(_UNDEFINED, slot.name, "", "Its rule must set every element.")
+                entries.append(Entry(target, shared_like(value, like, keep=True), part.index))
         taken.update(map(listing.first_name, slots))
     for name in fresh:
         if name not in taken:
@@ -120,16 +130,23 @@ def _pairs(rules: Any) -> list[tuple[Any, Any]]:
         ) from None
 
 
-def _call(
-    function: Callable[[Tensor], Any], slot: Slot, part: View, seed: int | None, name: str
-) -> Value:
+def _blank(like: Value) -> Value:
+    """What a meta tensor's function starts from, so that whatever it leaves out shows."""
+    fill = torch.nan if like.dtype.is_floating_point else 0
+    return Memory(torch.full((), fill, dtype=like.dtype, device=like.device).expand(like.shape))
+
+
+def _call(function: Callable[[Tensor], Any], old: Value, seed: int | None, name: str) -> Value:
     """Run a function on a copy; with a seed, on generators that are put back afterwards."""
-    with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-        old = region(name, slot.source(), part.index).ready()
+    with torch.inference_mode(False), torch.no_grad():
+        old = old.ready()
         copy = old.load().clone(memory_format=torch.contiguous_format)
-        if seed is not None:
-            stack.enter_context(seeded(derive(seed, name), copy.device))
-        result = function(copy)
+        with (
+            as_on_first_rank(copy.device)
+            if seed is None
+            else seeded(derive(seed, name), copy.device)
+        ):
+            result = function(copy)
         changed = differing([(Memory(copy), old)])[0]
         is_view = isinstance(result, Tensor) and Ranges([Memory(copy)]).overlaps(Memory(result))
         whole = getattr(result, "shape", None) == copy.shape

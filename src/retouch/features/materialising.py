@@ -9,12 +9,14 @@ from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.plan.view import View
 from retouch.stores.memory import empty
-from retouch.stores.slots.plain import Plain
+from retouch.stores.slot import Slot
+from retouch.stores.slots.plain import slot_for
 from retouch.stores.slots.refused import Absent
+from retouch.stores.slots.sharded import is_distributed
 from retouch.stores.store import Listing
 
 
-def stand_ins(view: View, listing: Listing, device: torch.device) -> dict[str, Plain]:
+def stand_ins(view: View, listing: Listing, device: torch.device) -> dict[str, Slot]:
     """New memory for each meta tensor, by its first name, to be written before it is adopted."""
     fresh = {}
     for slot in listing.distinct(view.slots(listing)):
@@ -30,20 +32,24 @@ def stand_ins(view: View, listing: Listing, device: torch.device) -> dict[str, P
         offloaded = slot.site and hasattr(slot.site.module, "_hf_hook")
         if isinstance(slot, Absent) and slot.held.is_meta and not offloaded:
             name = listing.first_name(slot)
-            fresh[name] = Plain(
-                name, empty((slot.value.shape, slot.value.dtype, device, None)), slot.buffer
-            )
+            with torch.inference_mode(False), torch.no_grad():
+                new = (
+                    torch.empty_like(slot.held, device=device)
+                    if is_distributed(slot.held)
+                    else empty((slot.value.shape, slot.value.dtype, device, None))
+                )
+            fresh[name] = slot_for(name, new, slot.buffer)
     return fresh
 
 
-def adopt(listing: Listing, fresh: Mapping[str, Plain]) -> None:
+def adopt(listing: Listing, fresh: Mapping[str, Slot]) -> None:
     """Swap the new contents into the model's tensor objects: all of them, or none."""
     recurrent = [s.module for s in listing.sites if fresh and isinstance(s.module, nn.RNNBase)]
     swapped: list[tuple[Tensor, Tensor]] = []
     try:
         with private.without_weak_references(recurrent):
             for name, stand_in in fresh.items():
-                held, new = listing.all[name].peek(), stand_in.held
+                held, new = listing.all[name].peek(), stand_in.peek()
                 new = (
                     nn.Parameter(new, held.requires_grad) if isinstance(held, nn.Parameter) else new
                 )

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from retouch.base import private
+from retouch.base import private, ranks
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import count
 from retouch.base.progress import progress
 from retouch.base.tables import size
 from retouch.engines import dispatch
 from retouch.features.snapshot import checked_dtype, program_of
+from retouch.formula.nodes import Program
+from retouch.plan.collective import reading
 from retouch.plan.overlap import disagree
 from retouch.plan.results import Results
 from retouch.stores.files import writing
@@ -25,12 +27,16 @@ from retouch.stores.files.companions import config_in, with_dtype
 from retouch.stores.mapping import loose_slot
 from retouch.stores.memory import Memory
 from retouch.stores.module import module_store
+from retouch.stores.regions import Index
+from retouch.stores.shards import Shard, sent_to
 from retouch.stores.slot import Slot
 from retouch.stores.slots.computed import Computed
 from retouch.stores.slots.refused import Refused
 from retouch.stores.store import Store
 from retouch.stores.structure import saves_its_own_way
-from retouch.stores.values import Value
+from retouch.stores.values import Box, Value, boxes
+
+RELAYED = 1 << 22  # elements of a sharded tensor that travel at a time
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,34 +67,68 @@ def save(
     config and tokenizer files. safetensors output is streamed. `dtype` applies to floating-point
     tensors. A kill or a full disk leaves the old checkpoint or the new one, whole.
     """
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fspath(path):
-        raise RetouchValueError(
-            "write rt.save(source, path), with the path of a local file or folder."
-        )
-    where, chosen = Path(path).expanduser(), checked_dtype(dtype)
-    contents = _contents(source, chosen, where)
-    files = writing.plan_files(where, contents, max_shard_size)
-    total = sum(value.nbytes for value in contents.tensors.values())
-    if not dry_run:
-        with progress("saving", total) as advance:
-
-            def fill(targets: Sequence[Value], values: Sequence[Value]) -> None:
-                for task in dispatch.prepare(targets, values):
-                    task.run()
-                    advance(sum(targets[i].nbytes for i in task.jobs))
-
-            writing.write(where, contents, files, fill)
+    program = program_of(source)
+    with reading(program):
+        if (
+            not isinstance(path, str | os.PathLike)
+            or not os.fspath(path)
+            or "://" in os.fspath(path)
+        ):
+            raise RetouchValueError(
+                "write rt.save(source, path), with the path of a local file or folder."
+            )
+        where = Path(path).expanduser()
+        contents = _contents(source, program, checked_dtype(dtype), where)
+        files = writing.plan_files(where, contents, max_shard_size)
+        total = sum(value.nbytes for value in contents.tensors.values())
+        if not dry_run:
+            _write(where, contents, files, total)
     return Saving(
         where, [*files, *contents.companions], len(contents.tensors) + len(contents.objects), total
     )
 
 
-def _contents(source: Any, dtype: torch.dtype | None, where: Path) -> writing.Contents:
+def _write(
+    where: Path, contents: writing.Contents, files: dict[str, list[str]], total: int
+) -> None:
+    """The lowest rank writes, and the others send it their shards a piece at a time."""
+    writer = min(ranks.exchange("saving", None))
+    if ranks.joined() and writer != torch.distributed.get_rank():
+        list(_relayed(contents.tensors.values(), writer))  # nothing arrives here
+        return
+    with progress("saving", total) as advance:
+
+        def fill(targets: Sequence[Value], values: Sequence[Value]) -> None:
+            own = [
+                pair for pair in zip(targets, values, strict=True) if not isinstance(pair[1], Shard)
+            ]
+            for task in dispatch.prepare([pair[0] for pair in own], [pair[1] for pair in own]):
+                task.run()
+                advance(sum(own[i][0].nbytes for i in task.jobs))
+            for n, box, piece in _relayed(values, writer):
+                dispatch.run([targets[n].cut(box)], [piece])
+                advance(piece.nbytes)
+
+        writing.write(where, contents, files, fill)
+
+
+def _relayed(values: Iterable[Value], writer: int) -> Iterator[tuple[int, Box, Value]]:
+    for n, value in enumerate(values):
+        for box in boxes(value.shape, RELAYED) if isinstance(value, Shard) else ():
+            part = value.at("", Index(box))
+            assert isinstance(part, Shard)
+            if piece := sent_to(writer, part):
+                yield n, box, piece
+
+
+def _contents(
+    source: Any, program: Program, dtype: torch.dtype | None, where: Path
+) -> writing.Contents:
     folder = writing.kind_of(where) == "folder"
     own = isinstance(source, nn.Module) and any(map(saves_its_own_way, source.modules()))
     state = _as_saved(source) if own else {}
     tensors = {name: item for name, item in state.items() if isinstance(item, Tensor)}
-    results = Results(program_of(tensors if own else source), dtype, saving=True)
+    results = Results(program_of(tensors) if own else program, dtype, saving=True)
     view = results.first.view
     store = module_store(source) if own else view.store
     if any(ref.view.store.is_only_part_of(where) for ref in results.program.refs):
@@ -103,7 +143,7 @@ def _contents(source: Any, dtype: torch.dtype | None, where: Path) -> writing.Co
         unlisted = (s for s in results.listing.all.values() if s.hidden and not s.parent_name)
         pairs += [(slot, results.copy_of(slot)) for slot in unlisted if slot.persistent]
     for slot, value in pairs:
-        if isinstance(slot, Refused) and not isinstance(slot.value, Memory):
+        if isinstance(slot, Refused) and not isinstance(slot.value, Memory | Shard):
             if not results.program.is_copy or dtype:
                 raise RetouchValueError(
                     f"nothing was saved: {slot.name} is quantized or sparse; save it as it is."

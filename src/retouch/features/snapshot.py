@@ -7,10 +7,12 @@ import torch
 from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.engines import dispatch
 from retouch.formula.nodes import Program, Ref
+from retouch.plan.collective import reading
 from retouch.plan.results import Results
 from retouch.plan.view import View
 from retouch.stores.memory import Memory, empty, layout_of
 from retouch.stores.owned import Copied, SnapshotStore
+from retouch.stores.shards import in_place_of, local
 from retouch.stores.slot import Slot
 from retouch.stores.values import Value
 from retouch.views.formula import Formula
@@ -34,6 +36,18 @@ def checked_dtype(dtype: object) -> torch.dtype | None:
     )
 
 
+def checked_device(device: torch.device | str | None) -> torch.device | None:
+    """A device that exists and can hold values, with its index filled in."""
+    try:
+        found = None if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        raise RetouchValueError(f'cannot use the device {device!r} ({cause}). Try "cpu".') from None
+    if found and found.type == "meta":
+        raise RetouchValueError("the meta device would hold no values. Name a real one.")
+    return found
+
+
 def snapshot(
     source: Any, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
 ) -> Weights:
@@ -51,13 +65,17 @@ def snapshot(
     >>> bool(rt.diff(best, layer))
     False
     """
-    results = Results(program_of(source), checked_dtype(dtype), saving=False)
-    if device is not None and torch.device(device).type == "meta":
-        raise RetouchValueError("a snapshot on the meta device would hold no values.")
-    copier = _Copier(results, device)
-    slots = [copier.slot(slot, value) for slot, value in results.all("copied")]
-    dispatch.run(list(copier.copies.values()), copier.values)
+    program = program_of(source)
+    with reading(program):
+        results = Results(program, checked_dtype(dtype), saving=False)
+        copier = _Copier(results, checked_device(device))
+        slots = [copier.slot(slot, value) for slot, value in results.all("copied")]
+        dispatch.run(list(map(local, copier.copies.values())), copier.values)
     for slot in slots:
+        slot.hidden, slot.parent_name = (
+            False,
+            slot.parent_name if results.binder.on_gradients else None,
+        )
         if slot.raws:
             slot.seal()
     store = SnapshotStore(slots, results.binder.on_gradients, results.first.view.store)
@@ -67,9 +85,9 @@ def snapshot(
 class _Copier:
     """Allocates each tensor once, and notes the value that belongs in it."""
 
-    def __init__(self, results: Results, device: torch.device | str | None) -> None:
+    def __init__(self, results: Results, device: torch.device | None) -> None:
         self.results, self.device = results, device
-        self.copies: dict[tuple[str, int], Memory] = {}
+        self.copies: dict[tuple[str, int], Value] = {}
         self.values: list[Value] = []
 
     def slot(self, original: Slot, value: Value) -> Copied:
@@ -77,12 +95,14 @@ class _Copier:
         key = results.listing.first_name(original), id(value)
         if key not in self.copies:
             # Laid out like the original, so that copies in both directions run in memory order.
-            like = original.value if original.value.shape == value.shape else value
-            shape, dtype, place, strides = layout_of(like, value.dtype)
-            self.copies[key] = Memory(
-                empty((shape, dtype, torch.device(self.device or place), strides))
+            own, like = local(value), local(original.value)
+            shape, dtype, place, strides = layout_of(
+                like if like.shape == own.shape else own, own.dtype
             )
-            self.values.append(value)
+            self.copies[key] = in_place_of(
+                value, Memory(empty((shape, dtype, self.device or place, strides)))
+            )
+            self.values.append(own)
         made = Copied(original, self.copies[key])
         if original.raws_hold() and results.program.is_copy and not results.first.view.index:
             if all(results.copy_of(raw).dtype == raw.value.dtype for raw in original.leaves()):

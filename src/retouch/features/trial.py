@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
+import torch
+
 from retouch.base.errors import RetouchValueError
+from retouch.features.snapshot import checked_device
+from retouch.plan.collective import jointly
 from retouch.plan.undo import Saved
 from retouch.plan.view import View
 from retouch.views.weights import Weights, view_of
@@ -16,9 +20,12 @@ running: "WeakSet[Saved]" = WeakSet()
 
 
 @contextmanager
-def saved(view: View, skip_absent: bool = False) -> Iterator[Saved]:
+def saved(
+    view: View, skip_absent: bool = False, device: torch.device | None = None
+) -> Iterator[Saved]:
     """A copy to restore any number of times; an exception restores it once more."""
-    copy = Saved(view, skip_absent)
+    with jointly([view.store]):
+        copy = Saved(view, skip_absent, device)
     running.add(copy)
     try:
         yield copy
@@ -51,10 +58,12 @@ class TrialWeights(Weights):
 
 
 @contextmanager
-def trial_of(view: View, skip_absent: bool = False) -> Iterator[TrialWeights]:
+def trial_of(
+    view: View, skip_absent: bool = False, device: torch.device | None = None
+) -> Iterator[TrialWeights]:
     """Copy on entry, and restore on exit unless the edits are kept."""
     outcome = _Outcome()
-    with saved(view, skip_absent) as copy:
+    with saved(view, skip_absent, device) as copy:
         try:
             yield TrialWeights(view, outcome)
         finally:
@@ -63,11 +72,14 @@ def trial_of(view: View, skip_absent: bool = False) -> Iterator[TrialWeights]:
             copy.restore()
 
 
-def trial(target: Any) -> AbstractContextManager[TrialWeights]:
+def trial(
+    target: Any, *, device: torch.device | str | None = None
+) -> AbstractContextManager[TrialWeights]:
     """A context in which any change to a model, or to a selection, is undone bit for bit.
 
     It copies on entry, so it also undoes writes that bypass retouch. `w.keep()` commits.
-    Gradients, optimizer state and train/eval mode are left alone.
+    Gradients, optimizer state and train/eval mode are left alone. The copy lies beside the
+    weights, or on `device`; "cpu" spares a GPU's memory.
 
     >>> import torch, retouch as rt
     >>> layer = torch.nn.Linear(2, 2)
@@ -79,4 +91,4 @@ def trial(target: Any) -> AbstractContextManager[TrialWeights]:
     >>> torch.equal(layer.weight, before)
     True
     """
-    return trial_of(view_of(target))
+    return trial_of(view_of(target), device=checked_device(device))

@@ -4,12 +4,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from retouch.base import private
+from retouch.base import private, ranks
 from retouch.base.errors import Problems, RetouchValueError
 from retouch.engines.expression import Constant
 from retouch.formula.nodes import Const, Given, Map, Program, Ref, Stat
 from retouch.plan.alignment import Alignment
 from retouch.plan.binding import Binder, weights_of
+from retouch.plan.collective import writing
 from retouch.plan.view import View
 from retouch.plan.write import Prepared, Write, observer
 from retouch.stores.memory import Memory, is_dense
@@ -26,6 +27,11 @@ class _Remembered(NamedTuple):
 
 def assign(target: View, program: Program, *, strict: bool = False) -> None:
     """Write a formula into a view: all of it, or nothing."""
+    with writing(target.store, program):
+        _assign(target, program, strict)
+
+
+def _assign(target: View, program: Program, strict: bool) -> None:
     listing = target.store.listing()
     known = {target.store: listing}
     key, numbers = _fingerprint(target, known, program)
@@ -39,7 +45,7 @@ def assign(target: View, program: Program, *, strict: bool = False) -> None:
         if wider is not listing:
             key, listing, binder = None, wider, Binder(program)
         write = _plan(target, listing, binder, strict)
-        write.problems.check()
+        write.check()
     prepared = write.commit()
     if key and prepared and prepared.reusable and not (binder.read_values or write.read_values):
         if len(listing.plans) >= MOST_PLANS:
@@ -115,7 +121,7 @@ def _fingerprint(
     target: View, known: dict[Store, Listing], program: Program
 ) -> tuple[Hashable, list[object]]:
     """What a plan depends on, or None if it cannot be reused; and its constants."""
-    if target.index or observer.get() or private.freezing_was_used():
+    if target.index or observer.get() or private.freezing_was_used() or ranks.joined():
         return None, []
     parts: list[Hashable] = [target.name_set, program.steps]
     numbers: list[object] = []

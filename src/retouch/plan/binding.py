@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from retouch.base import ranks
 from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.base.names import brief
+from retouch.base.seeding import as_on_first_rank
 from retouch.engines.expression import Constant, Expression
 from retouch.engines.noise import Stream, derive
 from retouch.engines.statistics import statistic
@@ -18,6 +20,7 @@ from retouch.formula.nodes import Const, Given, Map, Node, Noise, Program, Ref, 
 from retouch.stores.mapping import loose_slot
 from retouch.stores.memory import Memory
 from retouch.stores.regions import Index, region
+from retouch.stores.shards import gathered, shared_like, sharewise
 from retouch.stores.slot import Slot
 from retouch.stores.slots.refused import Refused
 from retouch.stores.store import Listing, Store
@@ -46,10 +49,10 @@ class Binder:
             node: Constant(node.value) for node in program.everything if isinstance(node, Const)
         }
         noises = [node for node in program.everything if isinstance(node, Noise)]
-        self.seeds = {
-            node: node.seed if node.explicit or seed is None else derive(seed, n)
-            for n, node in enumerate(noises)
-        }
+        self.seeds = {node: node.seed for node in noises}
+        if drawn := {node: n for n, node in enumerate(noises) if not node.explicit}:
+            own = [node.seed if seed is None else derive(seed, n) for node, n in drawn.items()]
+            self.seeds.update(zip(drawn, ranks.from_first("drawing noise", own), strict=False))
         self.mean = [(ref, Constant(weight)) for ref, weight in weights_of(program)]
         self.on_gradients = any(ref.view.store.of_gradients for ref in program.refs)
         self.read_values = False  # whether binding looked at elements, so cannot be reused
@@ -127,7 +130,9 @@ def expression(steps: Steps, operands: Sequence[Value], like: Value) -> Value:
             shape = operand.shape
         double = double or (operand.dtype in _DOUBLE and type(operand) is not Constant)
     program = typed(steps, tuple([operand.dtype for operand in operands]), double)
-    return Expression(program, operands, shape, like.device)
+    return sharewise(
+        lambda parts, own: Expression(program, parts, own, like.device), operands, shape
+    )
 
 
 class _Binding:
@@ -168,12 +173,12 @@ class _Binding:
         if value.shape or not self.like.shape or value.device.type != "cpu":
             return value
         self.binder.read_values = True
-        return Constant(value.load().item())
+        return Constant(gathered(value).load().item())
 
     def stat(self, node: Node) -> Value:
         assert isinstance(node, Stat)
         if not node.name.startswith("fan_"):
-            return Constant(statistic(node.name, self.value(node.programs[0]), node.q))
+            return statistic(node.name, self.value(node.programs[0]), node.q)
         ref = node.args[0]
         assert isinstance(ref, Ref)
         shape = self.found[ref].value.shape
@@ -192,8 +197,11 @@ class _Binding:
                 else self.value(p)
                 for p in node.programs
             ]
-            result = node.function(*(value.load().clone() for value in copies))
-            return self.scalar(result_value(result, f"rt.map's function, for {self.name},"))
+            tensors = [gathered(value).load().clone() for value in copies]
+            with as_on_first_rank(self.like.device):
+                result = node.function(*tensors)
+            value = self.scalar(result_value(result, f"rt.map's function, for {self.name},"))
+            return shared_like(value, region(self.name, self.like, self.index), keep=True)
 
 
 def result_value(result: object, who: str) -> Value:
@@ -206,4 +214,4 @@ def result_value(result: object, who: str) -> Value:
         raise RetouchTypeError(
             f"nothing was written: {who} returned {type(result).__name__}; return the new tensor."
         )
-    return Memory(loose_slot("the result", result).source().load().clone())
+    return Memory(gathered(loose_slot("the result", result).source()).load().clone())

@@ -9,12 +9,13 @@ from retouch.engines.expression import Constant, Expression
 from retouch.engines.statistics import limits, misfit
 from retouch.formula.dtypes import COMPLEX, FLOAT, kind
 from retouch.formula.nodes import computes
+from retouch.stores.shards import local
 from retouch.stores.values import Value
 
 
 def cast_problem(value: Value, dtype: torch.dtype, whole_floats: bool = False) -> str | None:
     """Why `value` cannot be stored as `dtype`. `whole_floats` lets 3.0 into an integer tensor."""
-    have, want = kind(value.dtype), kind(dtype)
+    value, have, want = local(value), kind(value.dtype), kind(dtype)
     change = f"{dtype_name(value.dtype)} into {dtype_name(dtype)}"
     if torch.float4_e2m1fn_x2 in (value.dtype, dtype) or have == COMPLEX > want:
         return change
@@ -30,6 +31,13 @@ def cast_problem(value: Value, dtype: torch.dtype, whole_floats: bool = False) -
             if not any(cast_problem(operand, dtype) for operand in chosen):
                 return None
     return misfit(value, dtype)
+
+
+def is_range_check(value: Value, dtype: torch.dtype) -> bool:
+    """Whether all that can go wrong is overflow, which the extremes of the elements would show."""
+    usual = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
+    stored = not isinstance(value, Constant | Expression)
+    return stored and {value.dtype, dtype} <= usual and _narrows(value.dtype, dtype)
 
 
 def _is_arithmetic(value: Expression) -> bool:

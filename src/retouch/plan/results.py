@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from retouch.base import ranks
 from retouch.base.errors import Problems, RetouchKeyError, RetouchValueError
 from retouch.engines.expression import rounded
 from retouch.formula.dtypes import BOOL, FLOAT, kind
@@ -41,7 +42,8 @@ class Results:
         """Each of the first operand's slots with its value. Tied names get the same value."""
         slots = self.alignment.slots
         if self.program.is_copy:
-            pairs = [(slot, self.copy_of(slot)) for slot in slots if self._wanted(slot)]
+            parts = (part for slot in slots for part in slot.readable())
+            pairs = [(slot, self.copy_of(slot)) for slot in parts if self._wanted(slot)]
         else:
             pairs = self._computed([slot for slot in slots if self._wanted(slot)])
             self._check_leftovers()
@@ -90,8 +92,9 @@ class Results:
     def _result(self, slot: Slot, found: Operands) -> Value | None:
         like = self._like(slot)
         if self.saving and self._maps and not (slot.buffer and self.alignment.mixed):
-            like = rounded(like, like.shape, self._wanted_dtype(like.dtype))
-            return Lazy(like.shape, like.dtype, self._later(slot, found, like))
+            if not ranks.joined():  # only one rank would call the function later
+                like = rounded(like, like.shape, self._wanted_dtype(like.dtype))
+                return Lazy(like.shape, like.dtype, self._later(slot, found, like))
         entry = self.alignment.entry(slot, found)
         if entry is None:
             return None

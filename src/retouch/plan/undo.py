@@ -8,19 +8,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from retouch.base import private
+from retouch.base import private, ranks
 from retouch.base.errors import RetouchValueError
 from retouch.engines import dispatch
+from retouch.engines.devices import streams
 from retouch.engines.distance import comparison, differing
 from retouch.plan.view import View
 from retouch.plan.write import Prepared
-from retouch.stores.memory import Memory, empty, layout_of, new_bytes, view
+from retouch.stores.memory import Layout, Memory, empty, layout_of, new_bytes, view
 from retouch.stores.regions import Index, region
+from retouch.stores.shards import local
 from retouch.stores.slot import Slot
-from retouch.stores.slots.plain import Plain
+from retouch.stores.slots.plain import Plain, slot_for
 from retouch.stores.slots.refused import Absent, Refused, opaque
-from retouch.stores.values import Value
-from retouch.stores.wrappers import SHARDED
+from retouch.stores.slots.sharded import Sharded, reshard
+from retouch.stores.values import Value, index_strides
 
 POOLED = 1 << 20  # bytes; the allocator reuses smaller blocks by itself
 
@@ -38,17 +40,27 @@ def _spare_blocks(anchor: object) -> list[Tensor]:
 class Saved:
     """What a view holds now: the objects, and the bytes in them. `restore` can be repeated."""
 
-    def __init__(self, part: View, skip_absent: bool = False) -> None:
-        self.store = store = part.store
-        self._listing = listing = store.listing()
-        self._bindings: list[Callable[[], None]] = []
+    def __init__(
+        self, part: View, skip_absent: bool = False, device: torch.device | None = None
+    ) -> None:
+        """The copies go to `device`, or else stay beside their tensors."""
+        self.store, self._device = (store := part.store), device
+        listing = store.listing()
+        # Else the modules would be remembered with parameters that FSDP is about to free.
+        if ranks.running() and reshard(
+            leaf for slot in part.slots(listing) for leaf in slot.holders()
+        ):
+            listing = store.listing()
+        self._listing = listing
+        self._shards: dict[object, tuple[Slot, Index | None]] = {}
+        self._bindings: list[Callable[[], object]] = []
         self._held: list[tuple[Plain, Memory, bool]] = []  # with `requires_grad`
         self._parts: dict[object, tuple[Slot, Memory, Index | None]] = {}  # each copied once
         whole = part.names is None and part.index is None
         slots = list(listing.all.values()) if whole else part.slots(listing)
         self._bindings.append(store.bindings(None if whole else slots))
         for slot in slots:
-            if not (skip_absent and isinstance(slot, Absent)):
+            if slot.raws or not (skip_absent and isinstance(slot, Absent)):
                 self._note(slot, part.index)
         self._block: Tensor | None = None
         live = self._live()
@@ -59,12 +71,16 @@ class Saved:
 
     def _note(self, slot: Slot, index: Index | None) -> None:
         for leaf in slot.holders():
-            if leaf.site and leaf.site.refusal is SHARDED:
-                raise RetouchValueError(f"cannot save {leaf.name} for a trial: {SHARDED}.")
             if isinstance(leaf, Absent):
                 leaf.source()
             if isinstance(leaf, Refused):
                 self._bindings.append(partial(_copy_back, leaf.held, leaf.held.detach().clone()))
+            elif leaf.share:
+                self._shards.setdefault(leaf.identity, (leaf, index if leaf is slot else None))
+                if isinstance(leaf, Sharded):
+                    self._bindings.append(
+                        partial(leaf.held.requires_grad_, leaf.held.requires_grad)
+                    )
             elif leaf.memory is not None:
                 # Detached, so that it still leads to this memory after `model.to(...)`.
                 memory = Memory(leaf.memory.load())
@@ -75,7 +91,10 @@ class Saved:
                 )
 
     def _live(self) -> list[Value]:
-        return [region(slot.name, memory, index) for slot, memory, index in self._parts.values()]
+        plain = [region(slot.name, memory, index) for slot, memory, index in self._parts.values()]
+        return plain + [
+            local(region(s.name, _as_now(s), index)) for s, index in self._shards.values()
+        ]
 
     def _prepare(self, live: list[Value]) -> None:
         self._targets = live
@@ -94,12 +113,15 @@ class Saved:
                     tensor.untyped_storage().resize_(needed)
                 self._parts[key] = slot, Memory(tensor), index
                 self._targets = []
-        if self._parts and not self._targets:
+        # FSDP pads shards anew on the first forward pass, so those are always looked up again.
+        if self._shards or (self._parts and not self._targets):
             self._listing = self.store.listing()
             self._prepare(self._live())
 
     def _allocate(self, values: Sequence[Value]) -> list[Value]:
         layouts = [layout_of(value) for value in values]
+        if self._device is not None and any(at[2] != self._device for at in layouts):
+            return [Memory(_elsewhere(layout, self._device)) for layout in layouts]
         sizes = [
             -(-v.nbytes // 64) * 64 * (at[2].type == "cpu")
             for v, at in zip(values, layouts, strict=True)
@@ -139,6 +161,8 @@ class Saved:
 
     def _restore(self, everything: bool) -> None:
         try:
+            if self._shards:
+                reshard(slot for slot, _ in self._shards.values())
             for put_back in self._bindings:
                 put_back()
         finally:
@@ -157,8 +181,8 @@ class Saved:
         if moved or self._last is None or self._last[0] != changed:
             listing = self.store.listing() if self._listing.computed else self._listing
             pairs = [self._targets[i] for i in changed], [self._copies[i] for i in changed]
-            parts = list(self._parts.values())
-            slots = [*(parts[i][0] for i in changed), *moved]
+            owners = [p[0] for p in self._parts.values()] + [s[0] for s in self._shards.values()]
+            slots = [*(owners[i] for i in changed), *moved]
             self._last = changed, Prepared(listing, slots, dispatch.prepare(*pairs))
         self._last[1].run()
         if self._frozen() - self._was_frozen and changed:
@@ -168,10 +192,34 @@ class Saved:
         """Give the memory up; nothing can be restored after this."""
         block, self._block = self._block, None
         self._copies, self._parts, self._held, self._bindings = [], {}, [], []
+        self._shards = {}
         self._prepare([])
         if block is not None:
             spare = _spare_blocks(self.store.anchor)
             spare[:] = [max([block, *spare], key=len)]
+
+
+def _elsewhere(layout: Layout, device: torch.device) -> Tensor:
+    """Memory on another device; pinned, where that lets copies run without the host waiting."""
+    shape, dtype, home, strides = layout
+    if not (device.type == "cpu" and streams(home, device)):
+        return empty((shape, dtype, device, strides))
+    with torch.inference_mode(False):
+        steps = strides or index_strides(shape)
+        return torch.empty_strided(shape, steps, dtype=dtype, device=device, pin_memory=True)
+
+
+def _as_now(slot: Slot) -> Value:
+    """A sharded slot's value, wherever its DTensor keeps it now."""
+    if not isinstance(slot, Sharded):
+        return slot.value
+    now = slot_for(slot.name, slot.held, slot.buffer).value
+    if now.dtype != slot.value.dtype:
+        raise RetouchValueError(
+            f"cannot undo the trial: the sharded tensor {slot.name} became {now.dtype_name} in it. "
+            "Convert the model before the trial, or after it."
+        )
+    return now
 
 
 def _repoint(held: Tensor, memory: Memory) -> bool:

@@ -6,20 +6,24 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from retouch.base import private
+from retouch.base import private, ranks
 from retouch.base.errors import Problems
 from retouch.base.names import brief
 from retouch.base.progress import progress
 from retouch.engines import dispatch
 from retouch.engines.expression import Constant, rounded
+from retouch.engines.statistics import within_limits
 from retouch.engines.task import Task
 from retouch.plan import history
-from retouch.plan.casts import cast_problem, needs_scan
+from retouch.plan.casts import cast_problem, is_range_check, needs_scan
+from retouch.plan.collective import check_agreement, is_common
 from retouch.plan.overlap import CONFLICT, Job, disagree, staged, untangle
 from retouch.stores.memory import Memory, memories_in
 from retouch.stores.regions import Index, Patched, region
+from retouch.stores.shards import Shard, holds_shard, local, shared_like
 from retouch.stores.slot import CannotHoldError, Slot
 from retouch.stores.slots.refused import Absent, Refused
+from retouch.stores.slots.sharded import reshard
 from retouch.stores.store import Listing, Store
 from retouch.stores.values import Value
 
@@ -31,6 +35,10 @@ OTHER_SHAPE = (
 OTHER_DTYPE = (
     "that cannot take the value without loss",
     "Convert the value yourself, by rounding or clamping it, or give the tensor a wider dtype.",
+)
+_REARRANGED = (
+    "whose source is sharded and would be rearranged",
+    "Save the source with rt.save, and load from that file.",
 )
 
 MOST_DEFERRED = 64  # steps in the history of one tensor of a draft
@@ -86,9 +94,17 @@ class Write:
         self.jobs: list[Job] = []
         self.read_values = False  # whether a check depended on elements
         self._casts: dict[object, bool] = {}
+        self._ranges: list[tuple[str, Value, Value]] = []  # narrowing copies to scan
+        self._prepared: Prepared | None = None
         self._observe = observer.get()
+        self._common: list[tuple[Slot, Value, Value]] | None = [] if ranks.joined() else None
         for entry in entries:
             self._add(entry.slot, entry.value, entry.index)
+        # All at once, since each look at an accelerator's values waits for it.
+        sure = within_limits([(value, like.dtype) for _, value, like in self._ranges])
+        for (name, value, like), ok in zip(self._ranges, sure, strict=True):
+            if not ok:
+                fits(name, value, like, problems)
         if not (problems or store.deferred):
             self.jobs, read = untangle(self.jobs, problems)
             self.read_values |= read
@@ -98,13 +114,20 @@ class Write:
         if reason := slot.refusal():
             self._refuse(slot, value, target, reason)
             return
+        if self._common is not None:
+            self._common += [(slot, target, value)] * is_common(slot)
+            if type(value) is not Shard and holds_shard(value):
+                self.problems.add(_REARRANGED[0], slot.name, "", _REARRANGED[1])
+                return
+        if (slot.share or type(value) is Shard) and value.shape in ((), target.shape):
+            target, value = local(target), local(shared_like(value, target))
         if (value.dtype != target.dtype or value.shape != target.shape) and not self._fits(
             slot, value, target
         ):
             return
         if self._observe:
             self._observe(self.store, slot, target, value)
-        if slot.memory is None or self.store.deferred:
+        if not (slot.memory or slot.share) or self.store.deferred:
             self._add_indirect(slot, rounded(value, target.shape, target.dtype), index)
         else:
             self.jobs.append(Job(slot, target, value))
@@ -117,6 +140,10 @@ class Write:
             return True
         scans = needs_scan(value, target.dtype)
         self.read_values |= scans
+        direct = (slot.memory or slot.share) and value.shape == target.shape
+        if direct and is_range_check(value, target.dtype):
+            self._ranges.append((slot.name, value, target))
+            return True
         ok = fits(slot.name, value, target, self.problems, self.whole_floats)
         if ok and shared is not None and (shared is value or not scans):
             self._casts[key] = True
@@ -149,17 +176,25 @@ class Write:
         except CannotHoldError as error:
             self.problems.add("that cannot hold the value", slot.name, str(error))
 
+    def check(self, verb: str = "written") -> None:
+        """Get ready to write, or raise if there is any problem, on this rank or another."""
+        self.problems.check(verb)
+        if self._prepared is None and not self.store.deferred:
+            jobs = self.jobs
+            tasks = dispatch.prepare([job.target for job in jobs], [job.value for job in jobs])
+            if self._common is not None:
+                check_agreement(self._common, self.problems)
+                self.problems.check(verb)
+            self._prepared = Prepared(self.listing, [job.slot for job in jobs], tasks)
+
     def commit(self, verb: str = "written", label: str | None = None) -> "Prepared | None":
         """Write, or raise if there is any problem. `label` asks for a progress bar."""
         if self.store.deferred:
             self._record(verb)
-            return None
-        self.problems.check(verb)
-        jobs = self.jobs
-        tasks = dispatch.prepare([job.target for job in jobs], [job.value for job in jobs])
-        prepared = Prepared(self.listing, [job.slot for job in jobs], tasks)
-        prepared.run(label)
-        return prepared
+        self.check(verb)
+        if self._prepared:
+            self._prepared.run(label)
+        return self._prepared
 
     def _record(self, verb: str) -> None:
         values: dict[str, Job] = {}
@@ -187,6 +222,7 @@ class Prepared:
         if sharing := listing.sharing:
             groups = {id(g): g for slot in slots if (g := sharing.get(slot.name))}
             touched += [alias for group in groups.values() for alias in group]
+        self.shards = [slot for slot in touched if slot.share]
         self.marks = history.marks_of(touched)
         names = {slot.name for slot in touched} if listing.computed else set()
         self.derived = [
@@ -227,6 +263,8 @@ class Prepared:
         torch.autograd.graph.increment_version(self.counted)
         for slot in self.derived:
             slot.refresh()
+        if self.shards:
+            reshard(self.shards)
         # Unconditional: the cache is live even inside a block that disables autocast.
         torch.clear_autocast_cache()
         history.record(self.marks)
@@ -236,5 +274,8 @@ class Prepared:
         """Whether running again is right for as long as the listings stay the same."""
         plain = not any(slot.site and slot.site.lora for slot in self.slots)
         return (
-            plain and all(task.reusable for task in self.tasks) and not private.freezing_was_used()
+            plain
+            and not self.shards
+            and all(task.reusable for task in self.tasks)
+            and not private.freezing_was_used()
         )

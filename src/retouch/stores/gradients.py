@@ -9,6 +9,7 @@ from torch import Tensor
 from retouch.stores.memory import unmoved
 from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import Plain, slot_for
+from retouch.stores.slots.sharded import Sharded
 from retouch.stores.store import Listing, Store
 
 
@@ -25,11 +26,13 @@ class GradientStore(Store):
         """The parent's, marked."""
         return "grad", self.parent.origin
 
-    def _parameters(self, listing: Listing) -> list[Plain]:
+    def _parameters(self, listing: Listing) -> list[Plain | Sharded]:
         slots = listing.listed if self.names is None else map(listing.get, self.names)
         raws = (raw for slot in slots for raw in slot.leaves())
         return [
-            raw for raw in raws if isinstance(raw, Plain) and not raw.buffer and raw.held.is_leaf
+            raw
+            for raw in raws
+            if isinstance(raw, Plain | Sharded) and not raw.buffer and raw.held.is_leaf
         ]
 
     def listing(self) -> Listing:
@@ -63,7 +66,7 @@ class GradientStore(Store):
                         return int(serial)
         listing = known[self] = self.listing()
         memories = [slot.memory for slot in listing.listed if slot.memory]
-        if len(memories) == len(listing.listed):
+        if len(memories) == len(listing.listed) and not parent.shard_groups:
             tensors = [raw.held for raw in self._parameters(parent)]
             present = [tensor.grad is not None for tensor in tensors]
             parent.plans["grad", self.names] = tensors, present, unmoved(memories), listing.serial

@@ -5,14 +5,17 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from operator import gt
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from retouch.base import private
-from retouch.stores.values import Box, Shape, Value, index_strides
+from retouch.stores.values import Box, Shape, Value, index_strides, whole_box
+
+if TYPE_CHECKING:
+    from retouch.stores.regions import Index
 
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -59,6 +62,15 @@ class Memory(Value):
     def load(self) -> Tensor:
         """The tensor, detached."""
         return self.tensor.detach()
+
+    def cut(self, box: Box) -> Value:
+        """A view of the box."""
+        return self if box == whole_box(self.shape) else Memory(self.piece(box))
+
+    def at(self, name: str, index: "Index") -> Value:
+        """A view, where the index picks a box."""
+        picked = super().at(name, index)
+        return Memory(index.pick(self.load())) if index.is_box else picked
 
     def has_moved(self) -> bool:
         """Whether the tensor's bytes are no longer at `address`."""

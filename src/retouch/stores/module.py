@@ -15,10 +15,10 @@ from retouch.stores import structure
 from retouch.stores.files import companions
 from retouch.stores.memory import Memory, unmoved
 from retouch.stores.slot import Site, Slot
-from retouch.stores.slots import hooked, packed, parametrized
+from retouch.stores.slots import hooked, packed, parametrized, sharded
 from retouch.stores.slots.plain import Plain, slot_for
 from retouch.stores.store import Listing, Store
-from retouch.stores.wrappers import SHARDED, UNUSED, Role, child_site
+from retouch.stores.wrappers import FLATTENED, UNUSED, Role, child_site, own_class
 
 # Each finds one kind of slot in a module, given the ordinary slots by name.
 KINDS = (parametrized.find, hooked.find, packed.find)
@@ -74,7 +74,10 @@ class ModuleStore(Store):
     def companions_later(self) -> Callable[[], dict[str, bytes]]:
         """The configs of a transformers model, seen through its wrappers."""
         roots = (site.module for site in self.listing().sites if not site.key)
-        return next((companions.of_model(m) for m in roots if "config" in vars(m)), dict)
+        return next(
+            (companions.of_model(m, own_class(m).__name__) for m in roots if "config" in vars(m)),
+            dict,
+        )
 
     def extra_state(self) -> dict[str, Any]:
         """What modules return from `get_extra_state`."""
@@ -110,16 +113,23 @@ class _Scan:
         self._parents: list[nn.Module] = []
         slots: dict[str, Slot] = {}
         unusual = self._walk(root, slots)
-        found = [slot for site in unusual for find in KINDS for slot in find(site, slots)]
+        found = [
+            sharded.unless_over_shards(slot)
+            for site in unusual
+            for find in KINDS
+            for slot in find(site, slots)
+        ]
         self.listing = Listing(
             _with_computed(slots, found) if found else slots.values(), self.sites
         )
         plain = [slot for slot in self.listing.all.values() if isinstance(slot, Plain)]
-        self.stable &= all(s.raws for s in found) and len(plain) == len(slots)
+        shards = [slot.held for slot in slots.values() if isinstance(slot, sharded.Sharded)]
+        self.stable &= all(s.raws for s in found) and len(plain) + len(shards) == len(slots)
         self.stable &= all(slot.held is slot.memory.tensor for slot in plain)
         if self.stable:
-            self._tensors = [slot.held for slot in plain]
-            self._unmoved = unmoved([slot.memory for slot in plain])
+            self._tensors, self._shards = [slot.held for slot in plain], shards
+            inner = [Memory(private.local_of(held)) for held in shards]
+            self._unmoved = unmoved([slot.memory for slot in plain] + inner)
             self._empty = [holder for holder in self._holders if not holder]
             self._holders = list(filter(None, self._holders))
             self._contents = self._read_holders()
@@ -127,7 +137,7 @@ class _Scan:
 
     def _walk(self, root: nn.Module, slots: dict[str, Slot]) -> list[Site]:
         roles: dict[type, tuple[Role, bool]] = {}
-        unusual, seen, stack = [], set(), [Site(root)]
+        unusual, seen, stack, owners = [], set(), [Site(root)], sharded.owners()
         while stack:
             site = stack.pop()
             module, kind = site.module, type(site.module)
@@ -144,8 +154,10 @@ class _Scan:
                     f"{site.name.rstrip('.') or 'the model'} was frozen by torch.jit, which turns "
                     "weights into constants. Edit the original module and freeze it again."
                 )
-            if role.sharded:
-                site.refusal = SHARDED
+            if role.flattens:
+                raise RetouchValueError(
+                    f"cannot open {site.name[:-1] or 'the model'}: {FLATTENED}."
+                )
             parameters, buffers = private.parameters_of(module), private.buffers_of(module)
             children = private.children_of(module)
             self._holders += parameters, buffers, children
@@ -155,7 +167,8 @@ class _Scan:
                         name = site.name + attribute
                         if name in slots:  # a wrapper's own tensor clashes with the wrapped one's
                             name = f"{site.child}.{name}"
-                        slot = slots[name] = slot_for(name, tensor, buffer, site, attribute)
+                        held = owners.get(id(tensor), tensor) if owners else tensor
+                        slot = slots[name] = slot_for(name, held, buffer, site, attribute)
                         if buffer and not role.script:
                             slot.persistent = attribute not in private.non_persistent_of(module)
                         if site.refusal is UNUSED:
@@ -180,7 +193,7 @@ class _Scan:
         now = self._read_holders()
         same = len(now) == len(self._contents) and all(map(is_, now, self._contents))
         same = same and list(chain.from_iterable(self._holders)) == self._keys
-        return same and self._unmoved(self._tensors)
+        return same and self._unmoved([*self._tensors, *map(private.local_of, self._shards)])
 
 
 def _is_own_ancestor(site: Site) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from retouch.stores.memory import Memory, bits, empty, layout_of
+from retouch.stores.shards import Shard, in_place_of, local
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing, Store
 from retouch.stores.values import Value
@@ -14,9 +15,12 @@ from retouch.stores.values import Value
 class Copied(Slot):
     """Stands for another slot under its name, without keeping its module alive."""
 
-    def __init__(self, like: Slot, memory: Memory) -> None:
-        super().__init__(like.name, memory, like.buffer)
-        self.memory, self._checksum = memory, 0
+    def __init__(self, like: Slot, value: Value) -> None:
+        """`value` is new memory, or a shard of it."""
+        super().__init__(like.name, value, like.buffer)
+        self.memory = value if isinstance(value, Memory) else None
+        self.share = value.share if isinstance(value, Shard) else None
+        self._checksum = 0
         self.persistent, self.hidden = like.persistent, like.hidden
         self.parent_name = like.parent_name
         self._key, self._owner_type = like.key, like.owner_type
@@ -30,6 +34,15 @@ class Copied(Slot):
     def owner_type(self) -> type | None:
         """The class of the original's module."""
         return self._owner_type
+
+    def peek(self) -> torch.Tensor:
+        """Of a shard, only the shape and dtype."""
+        value = self.value
+        return (
+            torch.empty(value.shape, dtype=value.dtype, device="meta")
+            if self.share
+            else value.load()
+        )
 
     def refusal(self) -> str | None:
         """A snapshot cannot recompute a weight from its raw tensors."""
@@ -92,7 +105,10 @@ class SnapshotStore(Store):
         ]
         wider = []
         for slot in listing.distinct(narrow):
-            copy = Memory(empty(layout_of(slot.value, torch.float32)).copy_(slot.value.load()))
+            old = local(slot.value)
+            copy = in_place_of(
+                slot.value, Memory(empty(layout_of(old, torch.float32)).copy_(old.load()))
+            )
             wider += [Copied(tied, copy) for tied in listing.tied(slot)]
         if not wider:
             return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from retouch.base.errors import RetouchIndexError
 from retouch.stores.memory import Memory
-from retouch.stores.values import Box, Shape, Value, box_shape
+from retouch.stores.values import Box, Shape, Value, box_shape, meet
 
 
 class Index:
@@ -68,12 +68,7 @@ def _own(key: Any) -> Any:
 
 def region(name: str, value: Value, index: Index | None) -> Value:
     """`value[index]`, without reading anything."""
-    if index is None:
-        return value
-    shape = index.shape(name, value.shape)
-    if index.is_box and isinstance(value, Memory):
-        return Memory(index.pick(value.load()))
-    return Region(value, index, shape)
+    return value if index is None else value.at(name, index)
 
 
 class Region(Value):
@@ -90,7 +85,7 @@ class Region(Value):
     @property
     def identity(self) -> Hashable:
         """The whole and the index."""
-        return self.whole.identity, id(self.index)
+        return self.whole.identity, repr(self.index.key) if self.index.is_box else self.index
 
     @property
     def inputs(self) -> Sequence[Value]:
@@ -101,12 +96,24 @@ class Region(Value):
         """Translate the box into one of the whole."""
         if not self.index.is_box:
             return self.index.pick(self.whole.load())[box]
+        return self.whole.piece(self._outer(box)[0]).reshape(box_shape(box))
+
+    def cut(self, box: Box) -> Value:
+        """Cut the whole instead, which may then read less."""
+        if not self.index.is_box:
+            return super().cut(box)
+        outer, kept = self._outer(box)
+        inner = self.whole.cut(outer)
+        key = tuple(slice(None) if axis in kept else 0 for axis in range(len(outer)))
+        return inner if len(kept) == len(outer) else inner.at("", Index(key))
+
+    def _outer(self, box: Box) -> tuple[Box, list[int]]:
         outer, kept = self.index.box(self.whole.shape)
         parts = list(outer)
         for axis, part in zip(kept, box, strict=True):
             picked = range(outer[axis].start, outer[axis].stop, outer[axis].step)[part]
             parts[axis] = slice(picked.start, picked.stop, picked.step)
-        return self.whole.piece(tuple(parts)).reshape(box_shape(box))
+        return tuple(parts), kept
 
     def ready(self) -> Value:
         """Gather once where the index is not a box."""
@@ -141,15 +148,8 @@ class Patched(Value):
         cover = tuple(slice(s.start, s.stop, 1) for s in box)
         result = self.whole.piece(cover).clone()
         outer, kept = self.index.box(self.shape)
-        inside, into = [], []
-        for o, c in zip(outer, cover, strict=True):
-            picked = range(o.start, o.stop, o.step)
-            first, last = (len(range(o.start, min(n, o.stop), o.step)) for n in (c.start, c.stop))
-            inside.append(slice(first, last, 1))
-            if first < last:
-                into.append(slice(picked[first] - c.start, picked[last - 1] - c.start + 1, o.step))
-        if len(into) == len(box):
-            part = result[tuple(into)]
+        if found := meet(outer, cover):
+            inside, part = found[0], result[found[1]]
             if self.patch.shape:
                 part.copy_(self.patch.piece(tuple(inside[a] for a in kept)).reshape(part.shape))
             else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from retouch.base.errors import RetouchValueError
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from retouch.stores.memory import Memory
+    from retouch.stores.shards import Share
     from retouch.stores.values import Value
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -32,13 +33,14 @@ def _is_integral(dtype: object) -> bool:
 class Site:
     """The module that holds some tensors, and its place in the model."""
 
-    __slots__ = ("child", "key", "lora", "module", "name", "parent", "refusal")
+    __slots__ = ("child", "key", "lora", "module", "name", "parent", "refusal", "replicas")
 
     def __init__(self, module: nn.Module, parent: Site | None = None, child: str = "") -> None:
         self.module, self.parent, self.child = module, parent, child
         self.name = self.key = ""  # prefixes: as users think of it, and in a state dict
         self.refusal: str | None = parent.refusal if parent else None
         self.lora: Site | None = parent.lora if parent else None  # the enclosing PEFT layer
+        self.replicas: Any = parent.replicas if parent else None  # DDP's process group
 
 
 class Slot:
@@ -51,6 +53,8 @@ class Slot:
     hidden = False  # answers to its name but is not listed
     parent_name: str | None = None  # the listed tensor that this is a raw tensor of
     memory: Memory | None = None  # where a write goes directly, if anywhere
+    share: Share | None = None  # the part that this rank holds, if the tensor is sharded
+    raw_only = False  # whether it can be read only as its raw tensors
     form = ""  # slots of equal form compute the same value from the same raw tensors
     raws: Mapping[str, Slot] = MappingProxyType({})
 
@@ -77,7 +81,8 @@ class Slot:
     @property
     def note(self) -> str:
         """A word for tables on what kind of tensor this is."""
-        return "buffer" if self.buffer else self.form.partition(" ")[0].partition("{")[0].strip("_")
+        form = "sharded" if self.share else self.form
+        return "buffer" if self.buffer else form.partition(" ")[0].partition("{")[0].strip("_")
 
     @property
     def identity(self) -> Hashable:
@@ -126,6 +131,10 @@ class Slot:
         return (
             self.leaves() if self.raws_hold() and "overlapping" not in self.form else iter([self])
         )
+
+    def readable(self) -> Iterable[Slot]:
+        """The slots to read for this one: itself, unless only its raw tensors can be."""
+        return self.leaves() if self.raw_only else (self,)
 
     def holders(self) -> Iterable[Slot]:
         """The slots that a write to this one lands in: itself, or else its raw tensors."""

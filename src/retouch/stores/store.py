@@ -73,6 +73,23 @@ class Listing:
                 groups.setdefault(slot.identity, []).append(slot)
         return {slot.name: group for group in groups.values() if len(group) > 1 for slot in group}
 
+    @cached_property
+    def shard_groups(self) -> list[Any]:
+        """The process groups over which tensors are sharded, those on the meta device included."""
+        meshes = {
+            slot.share.mesh
+            if slot.share
+            else getattr(getattr(slot, "held", None), "device_mesh", None): 0
+            for slot in self.all.values()
+        }
+        mine = [mesh for mesh in meshes if mesh is not None and mesh.get_coordinate() is not None]
+        return [group for mesh in mine for group in mesh.get_all_groups()]
+
+    @cached_property
+    def replica_groups(self) -> list[Any]:
+        """The process groups over which DDP replicates tensors."""
+        return list(filter(None, dict.fromkeys(site.replicas for site in self.sites)))
+
     def tied(self, slot: Slot) -> Sequence[Slot]:
         """A slot with all that are tied to it."""
         return self.ties.get(slot.name, (slot,))

@@ -14,15 +14,22 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from retouch.stores.regions import Index
+
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]  # one slice per axis, with explicit start, stop and a positive step
 
 PIECE = 1 << 20  # elements that one read may hold
 
 
+def whole_box(shape: Shape) -> Box:
+    """The box of everything."""
+    return tuple([slice(0, n, 1) for n in shape])
+
+
 def boxes(shape: Shape, limit: int = PIECE) -> Iterator[Box]:
     """Cut a shape into boxes of at most `limit` elements that are consecutive in index order."""
-    whole = tuple(slice(0, n, 1) for n in shape)
+    whole = whole_box(shape)
     if math.prod(shape) <= limit:
         yield whole
         return
@@ -37,6 +44,35 @@ def boxes(shape: Shape, limit: int = PIECE) -> Iterator[Box]:
 def box_shape(box: Box) -> Shape:
     """The shape of what a box selects."""
     return tuple(len(range(s.start, s.stop, s.step)) for s in box)
+
+
+def box_key(box: Box) -> Hashable:
+    """A box as something hashable."""
+    return tuple((s.start, s.stop, s.step) for s in box)
+
+
+def meet(box: Box, area: Box) -> tuple[Box, Box] | None:
+    """The elements of `box` that lie in `area`, whose steps are 1: where they are in each."""
+    in_box, in_area = [], []
+    for b, a in zip(box, area, strict=True):
+        first, last = (len(range(b.start, min(n, b.stop), b.step)) for n in (a.start, a.stop))
+        if first >= last:
+            return None
+        start = b.start + first * b.step - a.start
+        in_box.append(slice(first, last, 1))
+        in_area.append(slice(start, start + (last - first - 1) * b.step + 1, b.step))
+    return tuple(in_box), tuple(in_area)
+
+
+def is_run(box: Box, shape: Shape) -> bool:
+    """Whether a box's elements are consecutive in index order."""
+    return box_span(box, shape) == math.prod(box_shape(box))
+
+
+def box_span(box: Box, shape: Shape) -> int:
+    """The flat indices from a box's first element to its last."""
+    steps = zip(box_shape(box), box, index_strides(shape), strict=True)
+    return 1 + sum((n - 1) * s.step * stride for n, s, stride in steps)
 
 
 def index_strides(shape: Shape) -> Shape:
@@ -94,11 +130,23 @@ class Value:
 
     def load(self) -> Tensor:
         """All elements; like a piece, possibly live memory."""
-        return self.piece(tuple(slice(0, n, 1) for n in self.shape))
+        return self.piece(whole_box(self.shape))
 
     def ready(self) -> Value:
         """The same value with its `Lazy` parts computed, so that pieces are cheap."""
         return self
+
+    def cut(self, box: Box) -> Value:
+        """A box as a value of its own, without reading anything."""
+        from retouch.stores.regions import Index, Region
+
+        return self if box == whole_box(self.shape) else Region(self, Index(box), box_shape(box))
+
+    def at(self, name: str, index: Index) -> Value:
+        """`self[index]`, without reading anything. `name` is for the error."""
+        from retouch.stores.regions import Region
+
+        return Region(self, index, index.shape(name, self.shape))
 
 
 class Flat(Value):
@@ -118,7 +166,7 @@ class Flat(Value):
         strides = [s.step * n for s, n in zip(box, index_strides(self.shape), strict=True)]
         if 0 in shape:
             return self.run(0, 0).reshape(shape)
-        span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        span = box_span(box, self.shape)
         if span > max(PIECE, math.prod(shape)):
             axis = next(a for a, n in enumerate(shape) if n > 1)
             start, stop, step = box[axis].start, box[axis].stop, box[axis].step

@@ -9,7 +9,11 @@ from typing import Any
 from retouch.base import private
 from retouch.stores.slot import Site
 
-SHARDED = "it is sharded by FSDP; edit the model before sharding it"
+FLATTENED = (
+    "FSDP1 (FullyShardedDataParallel) keeps its values in flat buffers; shard with "
+    "torch.distributed.fsdp.fully_shard instead, or edit the model before wrapping it, or edit "
+    "its checkpoint"
+)
 UNUSED = "PEFT runs a copy of this module in its place; write the name without this segment"
 
 Wrap = Callable[[Site, Site], None]  # adjusts a child's site, given its parent's
@@ -18,6 +22,11 @@ Wrap = Callable[[Site, Site], None]  # adjusts a child's site, given its parent'
 def _transparent(parent: Site, child: Site) -> None:
     if child.child == "module":
         child.name, child.key = parent.name, parent.key
+
+
+def _replicated(parent: Site, child: Site) -> None:
+    _transparent(parent, child)
+    child.replicas = parent.module.process_group
 
 
 def _skips(segment: str) -> Wrap:
@@ -50,7 +59,7 @@ def active_copy(wrapper: Any) -> str | None:
 
 
 _WRAPPERS: dict[str, Wrap] = {
-    "DistributedDataParallel": _transparent,
+    "DistributedDataParallel": _replicated,
     "DataParallel": _transparent,
     "PeftModel": _skips("base_model"),
     "PeftMixedModel": _skips("base_model"),
@@ -65,13 +74,18 @@ def class_names(kind: type) -> set[str]:
     return {base.__name__ for base in kind.__mro__}
 
 
+def own_class(module: object) -> type:
+    """A module's class, without the subclass that FSDP gives it."""
+    return next(kind for kind in type(module).__mro__ if "FSDPModule" not in class_names(kind))
+
+
 class Role:
     """What a module's class means for the tensors below it."""
 
     def __init__(self, kind: type) -> None:
         names = class_names(kind)
         self.wrap = next((wrap for name, wrap in _WRAPPERS.items() if name in names), None)
-        self.sharded = not names.isdisjoint(("FSDPModule", "FullyShardedDataParallel"))
+        self.flattens = "FullyShardedDataParallel" in names
         self.script = "ScriptModule" in names
         self.switches = self.wrap is _saved_copy  # its names follow the active adapter
 

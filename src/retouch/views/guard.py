@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import quote
+from retouch.plan.collective import writing
 from retouch.stores.mapping import as_tensor
 from retouch.views.formula import Arithmetic
 from retouch.views.handles import Handle
@@ -41,6 +42,8 @@ class Guard(Tensor):
         if name in _HARMLESS and not sets_data:
             with private.without_subclass_dispatch():
                 return func(*args, **kwargs)
+        if any(hasattr(kind, "as_shard") for kind in types):
+            return NotImplemented  # that one gathers itself, and comes back here
         if sets_data:
             args[0][...] = args[1]
             return None
@@ -48,12 +51,13 @@ class Guard(Tensor):
         if name in _IN_PLACE or (name.endswith("_") and name[-2:] != "__") or kwargs.get("inplace"):
             written += _guards(args[0] if args else next(iter(kwargs.values())))
         if written:
-            return _write(func, name, args, kwargs, written)
+            with writing(written[0].handle.view.store):
+                return _write(func, name, args, kwargs, written)
         given = _guards([*args, *kwargs.values()])
         with private.without_subclass_dispatch():
             if any(item.requires_grad for item in given):  # autograd must see the leaf itself
                 return func(*args, **kwargs)
-        result = func(*_swap(args, _plain), **_swap(kwargs, _plain))
+        result = func(*swap(args, _plain), **swap(kwargs, _plain))
         if name in ("numpy", "__array__") and given[0].is_stand_in:
             result.flags.writeable = False
         return _guard_views(result, given[0].handle) if given else result
@@ -95,11 +99,12 @@ def _guards(item: Any) -> list[Guard]:
     return [item] if isinstance(item, Guard) else []
 
 
-def _swap(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+def swap(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+    """Arguments with each tensor in them replaced."""
     if type(item) in (list, tuple):
-        return type(item)(_swap(part, replace) for part in item)
+        return type(item)(swap(part, replace) for part in item)
     if type(item) is dict:
-        return {key: _swap(part, replace) for key, part in item.items()}
+        return {key: swap(part, replace) for key, part in item.items()}
     return replace(item) if isinstance(item, Tensor) else item
 
 
@@ -125,7 +130,7 @@ def _write(func: Any, name: str, args: Any, kwargs: Any, written: list[Guard]) -
     if name == "__setitem__" and isinstance(args[2], np.ndarray | list | tuple):
         args = (*args[:2], as_tensor(np.array(args[2]))[0])
     if name == "__setitem__" and handle.is_memory_of(handle.slot()):
-        return set_item(handle, *_swap(args, _plain))
+        return set_item(handle, *swap(args, _plain))
 
     def run(copies: list[Tensor]) -> Any:
         by_id = {id(item): copy for item, copy in zip(written, copies, strict=True)}
@@ -136,7 +141,7 @@ def _write(func: Any, name: str, args: Any, kwargs: Any, written: list[Guard]) -
             plain = _plain(item)
             return by_id.get(id(item), plain.to(casts.get(plain.dtype, plain.dtype)))
 
-        given = _swap((args, kwargs), replace)
+        given = swap((args, kwargs), replace)
         result = func(*given[0], **given[1])
         return next((item for item in written if by_id[id(item)] is result), result)
 

@@ -13,6 +13,7 @@ from retouch.plan.history import Watch
 from retouch.plan.view import View
 from retouch.stores.memory import Memory, memories_in
 from retouch.stores.regions import region
+from retouch.stores.shards import gathered
 from retouch.stores.slot import Slot
 from retouch.stores.values import Value
 
@@ -26,7 +27,7 @@ class Handle:
         self.view, self.name = View(view.store, (slot.name,), view.index), slot.name
         value = self.value(slot)
         self.live = isinstance(value, Memory) and slot.memory is not None
-        self.tensor = value.ready().load()
+        self.tensor = gathered(value).ready().load()
         if not self.live and (memories_in(value) or not self.tensor.is_contiguous()):
             self.tensor = self.tensor.clone()  # it may be a raw tensor itself, or expanded
         self.watch = Watch()
@@ -65,7 +66,7 @@ class Handle:
         own = (self.view.origin, self.name, self.view.index) == (view.origin, slot.name, view.index)
         if own and self.own_write and part.is_set_to(self.tensor) and not self.watch.saw([slot]):
             self.own_write = False
-            now = rounded(self.value(slot), part.shape, part.dtype)
+            now = rounded(gathered(self.value(slot)), part.shape, part.dtype)
             if self.is_memory_of(slot) or not differing([(Memory(part), now)])[0]:
                 return None
         return self.remembered(part)

@@ -13,6 +13,7 @@ from retouch.plan.assignment import widened
 from retouch.plan.write import Entry, Write
 from retouch.stores.memory import Memory, empty, layout_of, span
 from retouch.stores.regions import Index
+from retouch.stores.shards import gathered
 from retouch.stores.slot import Slot
 from retouch.views.handles import Handle
 
@@ -23,7 +24,7 @@ class _Part(Slot):
     def __init__(self, slot: Slot, view: Tensor) -> None:
         self.memory = Memory(view)
         super().__init__(slot.name, self.memory, slot.buffer)
-        self.whole = slot
+        self.whole, self.site = slot, slot.site
 
     def refusal(self) -> str | None:
         return self.whole.refusal()
@@ -34,7 +35,7 @@ def _checked(handle: Handle, entry: Entry, whole_floats: bool = False) -> Write:
     write = Write(
         store, store.listing(), [entry], Problems(), strict=True, whole_floats=whole_floats
     )
-    write.problems.check()
+    write.check()
     return write
 
 
@@ -88,7 +89,7 @@ def on_copies(
 
 def _current(handle: Handle, part: Tensor) -> Memory:
     """The slot's value, in new memory with the strides of the handle's tensor."""
-    old, now = handle.tensor, handle.value(handle.slot()).ready().load()
+    old, now = handle.tensor, gathered(handle.value(handle.slot())).ready().load()
     if now.shape != old.shape or part.dtype != old.dtype:
         raise RetouchValueError(
             f"nothing was written: this tensor no longer matches {handle.name}; "

@@ -11,6 +11,7 @@ from retouch.base.names import quote
 from retouch.base.tables import Table, Tabular
 from retouch.formula.nodes import Node, Program, Ref
 from retouch.plan.assignment import assign
+from retouch.plan.collective import writing
 from retouch.plan.history import Watch
 from retouch.plan.view import View
 from retouch.stores.gradients import GradientStore
@@ -23,6 +24,7 @@ from retouch.views.guard import Guard, guard
 from retouch.views.handles import Handle, keep_replaced
 from retouch.views.listing import contents
 from retouch.views.selectors import Chooser, Selector
+from retouch.views.shard_guard import ShardGuard, shard_guard
 
 
 def _in_place(combine: Callable[[Any, Any], Formula]) -> Callable[[Any, Operand], Any]:
@@ -65,6 +67,8 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
         return slot
 
     def _tensor(self, slot: Slot) -> Tensor:
+        if slot.share:
+            return shard_guard(self._view, slot)
         handle = Handle(self._view, slot)
         return guard(handle.tensor, handle)
 
@@ -72,19 +76,25 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
         return self if name is Ellipsis else self._tensor(self._slot(name))
 
     def __setitem__(self, name: Any, value: Operand) -> None:
-        if name is Ellipsis:
-            if value is not self:
-                assign(self._view, _program(value))
-            return
+        if name is not Ellipsis or value is not self:
+            with writing(self._view.store):
+                if name is Ellipsis:
+                    assign(self._view, _program(value))
+                else:
+                    self._set(name, value)
+
+    def _set(self, name: Any, value: Operand) -> None:
         node = node_of(value)
         slot = self._slot(name)
+        target = View(self._view.store, (slot.name,), self._view.index)
+        if isinstance(value, ShardGuard) and value.ends_own_write(target):
+            return
         if isinstance(value, Guard):
             value = value.handle.assigned(value.plain, self._view, slot)
             if value is None:
                 return
             node = node_of(value)
         landed = keep_replaced(self._view, slot)
-        target = View(self._view.store, (slot.name,), self._view.index)
         assign(target, Program(node), strict=not isinstance(value, Formula))
         landed()
 
@@ -177,8 +187,9 @@ class Picker:
     def __setitem__(self, key: Any, value: Operand) -> None:
         # Python ends `w.each[s] *= 2` by assigning it back, when a predicate may differ.
         if not _was_picked(value, self._view, key):
-            program = _program(value)
-            assign(self._pick(self._view, key), program)
+            with writing(self._view.store):
+                program = _program(value)
+                assign(self._pick(self._view, key), program)
 
     def __iter__(self) -> NoReturn:
         raise RetouchTypeError("use brackets: w.each[selector], w.at[index].")

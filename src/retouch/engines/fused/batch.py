@@ -65,6 +65,7 @@ class Batch:
             self._constants.append((n, list(places), which[self.job_of_row]))
         elif isinstance(column[0], noise.Stream):
             self.noise = noise.kernel().address
+            self.table[:, 1] = start + np.array([s.first for s in column])[self.job_of_row]
             self.table[:, n] = np.array([stream.key for stream in column])[self.job_of_row]
         else:
             addresses = np.array([memory.address for memory in column], np.int64)

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from retouch.base import private
 from retouch.base.errors import RetouchTypeError, RetouchValueError
+from retouch.base.seeding import as_on_first_rank
 from retouch.plan.binding import result_value
 from retouch.stores.mapping import loose_slot
+from retouch.stores.mosaic import Permuted
+from retouch.stores.shards import gathered, shared_like
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
-from retouch.stores.values import Lazy, Value
+from retouch.stores.values import Value
 
 
 class AdaptError(RetouchValueError):
@@ -74,7 +77,7 @@ class Transpose(Adapter):
         """Swap the axes."""
         if len(source.shape) != 2:
             return source
-        return Lazy(tuple(source.shape[::-1]), source.dtype, lambda: source.load().T, [source])
+        return Permuted(source, (1, 0))
 
 
 class Function(Adapter):
@@ -86,9 +89,15 @@ class Function(Adapter):
     def adapt(self, source: Value, spot: Spot) -> Value:
         """Call the function."""
         with torch.inference_mode(False), torch.no_grad():
-            target = spot.target.load().clone()
-            result = self.function(source.load().to(target.device, copy=True), target)
-            return result_value(result, f"the adapter for {spot.slot.name}")
+            target = gathered(spot.target).load().clone()
+            given = gathered(source).load().to(target.device, copy=True)
+            with as_on_first_rank(target.device):
+                result = result_value(
+                    self.function(given, target), f"the adapter for {spot.slot.name}"
+                )
+            # Of a sharded tensor only this rank's share is kept, unless another adapter follows.
+            last = self in spot.rules.get(spot.slot.name, ())[-1:]
+            return shared_like(result, spot.target, keep=True) if last else result
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", "a function")

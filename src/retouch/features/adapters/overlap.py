@@ -1,17 +1,17 @@
 """The adapter that copies the region two shapes share."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from retouch.base.errors import RetouchValueError
+from retouch.engines.expression import Constant, rounded
 from retouch.features.adapters.base import Adapter, AdaptError, Spot, vocabulary_of
-from retouch.features.adapters.blocks import Blocks, blocks_of
-from retouch.stores.memory import empty
-from retouch.stores.values import Lazy, Shape, Value
+from retouch.features.adapters.blocks import blocks_of
+from retouch.features.adapters.placement import Placement
+from retouch.stores.values import Shape, Value
 
 Fill = Literal["auto", "keep", "zero", "mean"]
 
@@ -49,19 +49,10 @@ class Overlap(Adapter):
             return source
         fill = self.fill_for(source.shape, spot)
         dtype = source.dtype if fill == "zero" else _wider(source.dtype, target.dtype)
+        kept = target if fill in ("keep", "rows") else rounded(Constant(0), target.shape, dtype)
+        return placement.place(source, kept, dtype, fill)
 
-        def compute() -> Tensor:
-            values = source.load().to(target.device, dtype)
-            kept = (
-                target.load()
-                if fill in ("keep", "rows")
-                else values.new_zeros(()).expand(target.shape)
-            )
-            return placement.place(values, kept.to(dtype), fill)
-
-        return Lazy(target.shape, dtype, compute, [source])
-
-    def placement(self, old: Shape, spot: Spot) -> "Placement":
+    def placement(self, old: Shape, spot: Spot) -> Placement:
         """Where the old elements go."""
         if len(old) != len(spot.target.shape):
             raise AdaptError("overlap needs the same number of axes on both sides")
@@ -109,36 +100,3 @@ def is_table(spot: Spot) -> bool:
     return any(
         issubclass(slot.owner_type or object, nn.Embedding | nn.EmbeddingBag) for slot in slots
     )
-
-
-class Placement:
-    """Two shapes with their fused axes unfolded, so that the shared region is one corner."""
-
-    def __init__(self, old: Shape, new: Shape, blocks: Blocks) -> None:
-        self.shape = tuple(new)
-        self.old: list[int] = []
-        self.new: list[int] = []
-        self.axes: list[int] = []  # the tensor's axis that each unfolded one belongs to
-        for axis, sizes in enumerate(zip(old, new, strict=True)):
-            counts = blocks.get(axis, ())
-            for side, (unfolded, size) in enumerate(zip((self.old, self.new), sizes, strict=True)):
-                outer = [pair[side] for pair in counts]
-                unfolded += [*outer, size // math.prod(outer)]
-            self.axes += [axis] * (len(counts) + 1)
-
-    def carry(self, values: Tensor, fill: float) -> Tensor:
-        """`values` in the new shape, with one number everywhere else."""
-        return self.place(values, values.new_full((), fill).expand(self.shape))
-
-    def place(self, values: Tensor, kept: Tensor, fill: str = "keep") -> Tensor:
-        """A copy of `kept` with `values` in the shared region."""
-        out = empty((self.shape, kept.dtype, kept.device, None)).copy_(kept).view(self.new)
-        shared = [slice(min(pair)) for pair in zip(self.old, self.new, strict=True)]
-        out[tuple(shared)] = values.reshape(self.old)[tuple(shared)]
-        for n, (old, new) in enumerate(zip(self.old, self.new, strict=True)):
-            if 0 < old < new and (fill == "mean" or (fill == "rows" and self.axes[n] == 0)):
-                exact = torch.promote_types(out.dtype, torch.float32)
-                mean = out[tuple(shared)].mean(n, keepdim=True, dtype=exact)
-                out[(*shared[:n], slice(old, None), *shared[n + 1 :])] = mean.to(out.dtype)
-                shared[n] = slice(None)
-        return out.view(self.shape)

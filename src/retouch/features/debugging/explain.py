@@ -11,6 +11,7 @@ from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.base.names import brief, quote
 from retouch.features.debugging.attributes import listing_of, unregistered
 from retouch.stores.memory import Memory, shares_elements
+from retouch.stores.shards import local
 from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import is_ordinary, slot_for
 from retouch.stores.slots.refused import Absent, Refused
@@ -90,7 +91,8 @@ def _memory(slot: Slot) -> Memory | None:
     )
     if held is not None and held.layout in _SPARSE:
         return Memory(private.sparse_values(held) if held.is_sparse else held.values())
-    return slot.value if isinstance(slot.value, Memory) else None
+    own = local(slot.value)
+    return own if isinstance(own, Memory) else None
 
 
 def _live(kind: Kind, tensor: Tensor, slots: list[Slot]) -> Explanation:

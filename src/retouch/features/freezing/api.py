@@ -8,15 +8,19 @@ import torch
 from torch import Tensor, optim
 
 from retouch.base.errors import Problems, RetouchTypeError, RetouchValueError
+from retouch.engines import dispatch
 from retouch.features.freezing.guard import Guard, guards
 from retouch.formula.nodes import Program
 from retouch.plan.alignment import Alignment
 from retouch.plan.binding import Binder
+from retouch.plan.collective import jointly
 from retouch.plan.view import View
 from retouch.plan.write import fits
 from retouch.stores.memory import Memory, Ranges
 from retouch.stores.regions import region
-from retouch.stores.slots.plain import Plain, is_ordinary
+from retouch.stores.shards import in_place_of, local, shared_like
+from retouch.stores.slots.plain import Plain, is_ordinary, slot_for
+from retouch.stores.slots.sharded import Sharded, is_distributed
 from retouch.views.formula import node_of
 from retouch.views.weights import view_of
 
@@ -70,21 +74,36 @@ def freeze(selection: Any, optimizer: optim.Optimizer, mask: Any = None) -> Free
     >>> (table.weight == before).all(1).tolist()
     [True, True, True, False]
     """
+    view = view_of(selection)
+    with jointly([view.store]):
+        masks = _parameter_masks(view, optimizer := _unwrapped(optimizer), mask)
+    return Freeze(optimizer, masks)
+
+
+def _unwrapped(optimizer: optim.Optimizer) -> optim.Optimizer:
     while isinstance(getattr(optimizer, "optimizer", None), optim.Optimizer):
         optimizer = optimizer.optimizer  # type: ignore[attr-defined]  # under Accelerate or Lightning
     if not isinstance(optimizer, optim.Optimizer):
         raise RetouchTypeError("write rt.freeze(selection, optimizer), with a torch optimizer.")
-    problems, view = Problems(), view_of(selection)
+    return optimizer
+
+
+def _parameter_masks(
+    view: View, optimizer: optim.Optimizer, mask: Any
+) -> list[tuple[Tensor, Tensor]]:
+    problems = Problems()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     trained: dict[object, list[Tensor]] = {}  # by memory, so that `p.data` finds `p`
     for parameter in filter(is_ordinary, parameters):
         trained.setdefault(Memory(parameter).identity, []).append(parameter)
     ranges = Ranges([Memory(group[0]) for group in trained.values()])
+    for parameter in filter(is_distributed, parameters):
+        trained.setdefault(slot_for("", parameter, False).identity, []).append(parameter)
     masks = []
     for raw, frozen in _masks(view, mask, problems):
         found = trained.get(raw.identity, [])
         masks += [(parameter, frozen) for parameter in found]
-        if not found and (raw.held.requires_grad or ranges.overlaps(raw.memory)):
+        if not found and (raw.held.requires_grad or (raw.memory and ranges.overlaps(raw.memory))):
             fix = "Pass the optimizer that trains them; for a part of a tensor, use .at[...]."
             problems.add("that this optimizer does not hold", raw.name, "", fix)
     problems.check("frozen")
@@ -92,11 +111,11 @@ def freeze(selection: Any, optimizer: optim.Optimizer, mask: Any = None) -> Free
         raise RetouchValueError(
             "nothing was frozen: the selection has no parameter of this optimizer."
         )
-    return Freeze(optimizer, masks)
+    return masks
 
 
-def _masks(view: View, mask: Any, problems: Problems) -> Iterator[tuple[Plain, Tensor]]:
-    """Each raw parameter of a view, with the elements to freeze."""
+def _masks(view: View, mask: Any, problems: Problems) -> Iterator[tuple[Plain | Sharded, Tensor]]:
+    """Each raw parameter of a view, with the elements of this process to freeze."""
     listing = view.store.listing()
     slots = [slot for slot in view.slots(listing) if not slot.buffer and slot.value.numel]
     alignment = Alignment(
@@ -105,31 +124,32 @@ def _masks(view: View, mask: Any, problems: Problems) -> Iterator[tuple[Plain, T
     for slot in slots:
         found = alignment.operands(slot)
         entry = None if found is None else alignment.entry(slot, found)
-        frozen = torch.zeros(slot.value.shape, dtype=torch.bool, device=slot.value.device)
-        if entry is None or not fits(
-            slot.name, entry.value, region(slot.name, Memory(frozen), view.index), problems
-        ):
+        frozen = torch.zeros(local(slot.value).shape, dtype=torch.bool, device=slot.value.device)
+        target = region(slot.name, in_place_of(slot.value, Memory(frozen)), view.index)
+        if entry is None or not fits(slot.name, entry.value, target, problems):
             continue
-        frozen[view.index.on(frozen.device) if view.index else ...] = (
-            entry.value.ready().load().to(frozen)
-        )
+        dispatch.run([local(target)], [local(shared_like(entry.value, target))])
         if view.index and not region(slot.name, slot.value, view.index).numel:
             problems.add("whose region is empty", slot.name, f"shape {tuple(slot.value.shape)}")
         for raw in slot.leaves():
             aliases = listing.sharing.get(raw.name, [raw])
             if raw.buffer:
                 continue
-            if not isinstance(raw, Plain) or any(
-                other.identity != raw.identity for other in aliases
+            if (
+                slot.raw_only
+                or not isinstance(raw, Plain | Sharded)
+                or any(other.identity != raw.identity for other in aliases)
             ):
                 problems.add(
                     "that cannot be frozen",
                     slot.name,
-                    raw.refusal() or "another tensor is a different view of it",
+                    slot.refusal() or "another tensor is a different view of it",
                 )
             elif raw is slot or slot.unmasked or bool(frozen.all()):
                 own = (
-                    frozen if frozen.shape == raw.value.shape else frozen.new_ones(raw.value.shape)
+                    frozen
+                    if raw is slot or frozen.shape == raw.value.shape
+                    else frozen.new_ones(raw.value.shape)
                 )
                 yield raw, own
             else:

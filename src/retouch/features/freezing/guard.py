@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, optim
 
 from retouch.features.freezing.parts import Part
+from retouch.stores.slots.sharded import is_distributed
 
 # These treat each element on its own, so they can step a compact copy of the free ones.
 _ELEMENTWISE: set[type] = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam}
@@ -47,7 +48,7 @@ class Guard:
         if self.parts.pop(parameter, None):
             self._gradient_hooks.pop(parameter).remove()
         if masks:
-            part = self.parts[parameter] = Part(masks, self.elementwise)
+            part = self.parts[parameter] = Part(masks, self.elementwise, is_distributed(parameter))
             trainable = parameter.requires_grad
             hook = parameter.requires_grad_().register_post_accumulate_grad_hook(
                 part.clear_gradient

@@ -1,9 +1,14 @@
 """The frozen part of one parameter, and how a step is kept away from it."""
 
+import math
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, optim
+
+from retouch.base import private
+from retouch.stores.slots.sharded import is_distributed
 
 COMPACT = 0.25  # the share of free elements below which gathering them and their state pays
 
@@ -12,7 +17,7 @@ class _Elements:
     """The true elements of a mask, as whole rows where they are that."""
 
     def __init__(self, mask: Tensor) -> None:
-        rows = mask.reshape(len(mask) if mask.ndim else 1, -1)
+        rows = mask.reshape(len(mask) if mask.ndim else 1, math.prod(mask.shape[1:]))
         self.by_rows = mask.ndim > 0 and bool((rows.all(1) == rows.any(1)).all())
         self.index = (rows.any(1) if self.by_rows else mask.flatten()).nonzero()[:, 0]
 
@@ -35,12 +40,14 @@ class _Elements:
 class Part:
     """The frozen part of one parameter, under one optimizer."""
 
-    def __init__(self, masks: list[Tensor], elementwise: bool) -> None:
+    def __init__(self, masks: list[Tensor], elementwise: bool, sharded: bool) -> None:
+        """The masks of a sharded parameter cover this rank's share."""
         self.masks, self.elementwise = masks, elementwise
         self.mask = torch.stack(masks).any(0) if len(masks) > 1 else masks[0]
         free = self.mask.numel() - int(self.mask.count_nonzero())
         # In a 0-d tensor, state for each element would look like the count of steps.
-        self.compact = elementwise and self.mask.ndim > 0 and free <= COMPACT * self.mask.numel()
+        few = self.mask.ndim > 0 and free <= COMPACT * self.mask.numel()
+        self.compact = elementwise and few and not sharded  # foreach steps cannot mix the two kinds
         self.elements = _Elements(~self.mask if self.compact else self.mask)
 
     def clear_gradient(self, parameter: Tensor) -> None:
@@ -49,7 +56,9 @@ class Part:
         if gradient is None:
             return
         with torch.no_grad():
-            if gradient.is_sparse:
+            if is_distributed(gradient):
+                self.elements.clear(_own(_divided_alike(parameter)))
+            elif gradient.is_sparse:
                 gradient = parameter.grad = gradient.coalesce()
                 gradient.values()[self.mask.to(gradient.device)[tuple(gradient.indices())]] = 0
             elif self.compact:
@@ -65,7 +74,7 @@ class Part:
             return
         if gradient is None or not self.compact or gradient.is_sparse:
             frozen = _Elements(self.mask) if self.compact else elements
-            undo.callback(frozen.scatter, parameter, frozen.gather(parameter))
+            undo.callback(frozen.scatter, own := _own(parameter), frozen.gather(own))
             return
         parameter.grad = None
         undo.callback(setattr, parameter, "grad", gradient)
@@ -91,6 +100,21 @@ class Part:
                     state[key] = value
 
         undo.callback(finish)
+
+
+def _own(tensor: Tensor) -> Tensor:
+    return private.local_of(tensor) if is_distributed(tensor) else tensor
+
+
+def _divided_alike(parameter: Any) -> Tensor:
+    """A DTensor's gradient. A partial sum already has the parameter's local shape."""
+    gradient = parameter.grad
+    pairs = zip(parameter.placements, gradient.placements, strict=True)
+    if any(
+        own != other and not (own.is_replicate() and other.is_partial()) for own, other in pairs
+    ):
+        gradient = parameter.grad = gradient.redistribute(placements=parameter.placements)
+    return gradient  # type: ignore[no-any-return]
 
 
 def _is_like(value: object, tensor: Tensor) -> bool:

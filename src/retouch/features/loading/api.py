@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -14,8 +15,9 @@ from retouch.features.loading.diagnosis import Spell
 from retouch.features.loading.execution import Execution
 from retouch.features.loading.report import Report
 from retouch.features.loading.rules import Rules, read_rules
+from retouch.plan.collective import jointly
 from retouch.plan.view import View
-from retouch.views.weights import view_of
+from retouch.views.weights import Weights, view_of
 
 
 class Plan(Tabular):
@@ -24,8 +26,9 @@ class Plan(Tabular):
     @collector_paused()
     def __init__(self, source: Any, view: View, rules: Rules, spell: Spell = Rules.python) -> None:
         self._source, self._view, self._spell, self.rules = source, view, spell, rules
-        execution = self._execution()
-        execution.rehearse()
+        with _joint(view, source, writes=False):
+            execution = self._execution()
+            execution.rehearse()
         self.ok = not execution.problems
         self.problems = execution.problems.names()  # the names that have each problem
         self.message = str(execution.problems)
@@ -38,7 +41,8 @@ class Plan(Tabular):
     @collector_paused()
     def apply(self) -> Report:
         """Carry the load out, or raise and change nothing."""
-        return self._execution().commit()
+        with _joint(self._view, self._source):
+            return self._execution().commit()
 
     def state_dict(self) -> dict[str, Any]:
         """New tensors with the values that the model would have, under its state-dict keys."""
@@ -65,6 +69,11 @@ def _target(model: Any, draft: bool = False) -> View:
     if view.index is not None:
         raise RetouchTypeError("a load fills whole tensors; to fill a region, assign to it.")
     return view
+
+
+def _joint(view: View, source: Any, writes: bool = True) -> AbstractContextManager[None]:
+    live = [view_of(source).store] if isinstance(source, nn.Module | Weights) else []
+    return jointly([view.store, *live], [view.store] * writes)
 
 
 def _rules(file: str | os.PathLike[str] | None, *arguments: Any) -> Rules:
@@ -102,13 +111,15 @@ def load(
     >>> torch.equal(new.weight[:, :100], old.weight)
     True
     """
-    given = _rules(rules, rename, adapt, keep, unused, key, resize)
-    if example is not None:
-        from retouch.features.loading.porting import port
+    view = _target(model)
+    with _joint(view, source):
+        given = _rules(rules, rename, adapt, keep, unused, key, resize)
+        if example is not None:
+            from retouch.features.loading.porting import port
 
-        return port(*_modules(model, source), example, given)
-    with collector_paused():
-        return Execution(_target(model), source, given).commit()
+            return port(*_modules(model, source), example, given)
+        with collector_paused():
+            return Execution(view, source, given).commit()
 
 
 def fit(

@@ -22,11 +22,19 @@ from retouch.plan.overlap import Job, staged
 from retouch.plan.view import View
 from retouch.plan.write import OTHER_DTYPE, Entry, Prepared, Write
 from retouch.stores.memory import Memory, empty
+from retouch.stores.shards import local
 from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import Plain, is_ordinary
 from retouch.stores.slots.refused import is_lazy
-from retouch.stores.values import Shape
+from retouch.stores.slots.sharded import Sharded
+from retouch.stores.values import Shape, Value
 from retouch.stores.wrappers import UNUSED
+
+
+def _like_held(slot: Slot, own: Value) -> Tensor:
+    """This process's elements as a tensor, or as a DTensor where the model holds one."""
+    tensor = own.ready().load()
+    return slot.holding(tensor) if isinstance(slot, Sharded) else tensor
 
 
 class Execution:
@@ -66,7 +74,7 @@ class Execution:
             yield Entry(raw, value)
         elif isinstance(slot, Plain) and slot.site and slot.site.refusal is UNUSED:
             yield Entry(Plain(slot.name, slot.memory.load(), slot.buffer), value)
-        elif slot.memory or slot.raws or not self.planner.hooks.around(slot.site):
+        elif slot.memory or slot.share or slot.raws or not self.planner.hooks.around(slot.site):
             yield Entry(slot, value)
 
     def _jobs(self) -> dict[str, Job]:
@@ -79,7 +87,7 @@ class Execution:
             self._check_strays(delegation)
             for key, slot in delegation.slots.items():
                 if job := jobs.get(self.planner.model.first_name(slot)):
-                    delegation.state[key] = job.value.ready().load()
+                    delegation.state[key] = _like_held(slot, job.value)
         self._write.jobs = [job for job in self._write.jobs if not hooks.around(job.slot.site)]
 
     def _check_strays(self, delegation: Delegation) -> None:
@@ -177,9 +185,8 @@ class Execution:
         for slot in (part for top in tops for part in top.saved_as()):
             name = model.first_name(slot)
             if name not in tensors:
-                tensors[name] = staged(
-                    jobs.get(name) or Job(slot, slot.value, slot.source())
-                ).tensor
+                job = jobs.get(name) or Job(slot, local(slot.value), local(slot.source()))
+                tensors[name] = _like_held(slot, staged(job))
             state[slot.key] = tensors[name]
         for site, key in planner.hooks.extra_states:
             state[site.key + private.EXTRA_STATE] = planner.source.extras[str(key)]

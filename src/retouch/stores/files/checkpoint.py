@@ -13,7 +13,7 @@ from retouch.base.names import brief, quote
 from retouch.stores.files import safetensors
 from retouch.stores.files.extent import OpenFile
 from retouch.stores.files.formats import format_of
-from retouch.stores.files.locations import OTHER_STEMS, USUAL, locate, read_index
+from retouch.stores.files.locations import DISTRIBUTED, OTHER_STEMS, USUAL, locate, read_index
 from retouch.stores.slot import Slot, counts_as_buffer
 from retouch.stores.store import Listing, Store
 from retouch.stores.values import Value
@@ -168,6 +168,8 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
 
 
 def _read(file: OpenFile, may_index: bool) -> Checkpoint:
+    if file.path.name == DISTRIBUTED:
+        return _read_distributed(file)
     kind = format_of(file)
     if kind == "safetensors":
         tensors, metadata = safetensors.read(file)
@@ -197,6 +199,16 @@ def _read_shards(index: OpenFile) -> Checkpoint:
         metadata={k: v for shard in reversed(shards.values()) for k, v in shard.metadata.items()},
         files=[file for shard in shards.values() for file in shard.files],
     )
+
+
+def _read_distributed(index: OpenFile) -> Checkpoint:
+    from retouch.stores.files import distributed
+    from retouch.stores.nesting import state_dicts
+
+    tree, files = distributed.read(index)
+    states, direct, _ = state_dicts(tree)
+    bare = list(tree) == list(states.get("", ()))
+    return Checkpoint(index.path, None, states, direct, files=files, bare=bare)
 
 
 def _read_pickle(file: OpenFile, zipped: bool) -> Checkpoint:

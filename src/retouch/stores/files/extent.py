@@ -17,11 +17,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from retouch.base.errors import RetouchOSError, RetouchValueError
-from retouch.stores.values import Flat, Shape
+from retouch.stores.values import (
+    Box,
+    Flat,
+    Shape,
+    Value,
+    box_shape,
+    box_span,
+    box_start,
+    index_strides,
+    is_run,
+)
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+GAP = 512  # bytes between rows, above which skipping them pays for a call each
 
 # One array type serves every length; slices of it never reach past the bytes asked for.
 _Bytes = ctypes.c_char * (1 << 46)
@@ -54,6 +66,11 @@ class OpenFile:
     def read(self, offset: int, nbytes: int) -> bytes:
         """A few bytes; fewer at the end of the file."""
         return os.pread(self.fd, nbytes, offset)
+
+    def zip_data(self, header: int) -> int:
+        """Where the bytes of a zip archive's entry begin, given the offset of its own header."""
+        lengths = self.read(header + 26, 4)
+        return header + 30 + sum(int.from_bytes(n, "little") for n in (lengths[:2], lengths[2:]))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill a buffer."""
@@ -123,6 +140,40 @@ class Extent(Flat):
         if 0 in self.shape:
             return id(self)
         return self.file.identity, self.offset, self.shape, self._dtype_name
+
+    def cut(self, box: Box) -> Value:
+        """Consecutive elements are an extent again."""
+        if not is_run(box, self.shape):
+            return super().cut(box)
+        offset = self.offset + box_start(box, self.shape) * self.itemsize
+        return Extent(self.file, offset, box_shape(box), self._dtype_name, self.itemsize)
+
+    def piece(self, box: Box) -> Tensor:
+        """Read rows one by one where they lie far apart, as those of a column shard do."""
+        import numpy as np
+
+        from retouch.stores.memory import empty
+
+        shape, strides = box_shape(box), index_strides(self.shape)
+        axis = next(
+            a for a in range(len(box) + 1) if is_run(box[a:], self.shape[a:]) or not self.numel
+        )
+        length = math.prod(shape[axis:]) * self.itemsize
+        rows = math.prod(shape[:axis])
+        if (
+            rows < 2
+            or not length
+            or box_span(box, self.shape) * self.itemsize < rows * (length + GAP)
+        ):
+            return super().piece(box)
+        starts = np.array(box_start(box[axis:], self.shape[axis:]))
+        for s, stride in zip(box[:axis], strides, strict=False):
+            starts = np.add.outer(starts, np.arange(s.start, s.stop, s.step) * stride)
+        out = empty((shape, self.dtype, self.device, None))
+        buffer = at_address(out.data_ptr(), out.nbytes)
+        for row, offset in enumerate((starts * self.itemsize + self.offset).ravel().tolist()):
+            self.file.read_into(buffer[row * length : (row + 1) * length], offset)
+        return out
 
     def run(self, start: int, stop: int) -> Tensor:
         """Read elements into new memory."""

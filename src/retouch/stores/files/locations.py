@@ -23,6 +23,7 @@ USUAL = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+DISTRIBUTED = ".metadata"  # the index of a distributed checkpoint
 OTHER_STEMS = ("adapter_model", "diffusion_pytorch_model")  # PEFT's and diffusers'
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
@@ -40,6 +41,8 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
     path = _download(text) if text.startswith("hf://") else Path(text).expanduser()
     if text and path.is_dir():
         return weights_in(path), path
+    if path.suffix == ".distcp":
+        raise RetouchValueError(f"{path} is one part of a distributed checkpoint; pass its folder.")
     if not path.is_file():
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = f" Nearest names there: {brief(nearest(path.name, siblings))}." if siblings else ""
@@ -53,8 +56,10 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
 def weights_in(folder: Path) -> Path:
     """The one checkpoint of a folder."""
     names = sorted(entry.name for entry in folder.glob("[!.]*") if entry.is_file())
+    distributed = any(name.endswith(".distcp") for name in names)
     for group in (
         [name for name in USUAL if name in names][:1],
+        [DISTRIBUTED] if distributed else [],
         [name for name in names if name.endswith(".safetensors.index.json")],
         [name for name in names if name.endswith(".index.json")],
         [name for name in names if name.endswith(".safetensors")],
@@ -68,6 +73,11 @@ def weights_in(folder: Path) -> Path:
             raise RetouchValueError(
                 f"{folder} holds several checkpoints; name one: {brief(group)}."
             )
+        if group == [DISTRIBUTED] and not (folder / DISTRIBUTED).is_file():
+            raise RetouchFileNotFoundError(
+                f"{folder} is a distributed checkpoint without its {DISTRIBUTED} file: the save "
+                "did not finish, or the copy left hidden files behind."
+            )
         if group:
             return folder / group[0]
     raise RetouchFileNotFoundError(f"{folder} holds no checkpoint. Its files: {brief(names)}.")
@@ -79,7 +89,7 @@ def read_index(file: OpenFile) -> dict[str, Path]:
         if file.size > MAX_HEADER:
             raise ValueError(f"it is larger than {MAX_HEADER:,} bytes")
         shards: Any = json.loads(file.read(0, file.size))["weight_map"]
-        paths = {name: _shard(file.path, name) for name in set(shards.values())}
+        paths = {name: shard_path(file.path, name) for name in set(shards.values())}
     except (RetouchValueError, RetouchFileNotFoundError):
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -90,7 +100,8 @@ def read_index(file: OpenFile) -> dict[str, Path]:
     return {tensor: paths[name] for tensor, name in shards.items()}
 
 
-def _shard(index: Path, name: str) -> Path:
+def shard_path(index: Path, name: str) -> Path:
+    """A file that an index names, which must lie in its folder."""
     # By name, not by `resolve`: in the hub's cache every file is a link that leads elsewhere.
     if any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):
         raise RetouchValueError(f"{index} points outside its folder, to {quote(name)}.")

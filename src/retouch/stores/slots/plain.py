@@ -6,7 +6,9 @@ from torch import Tensor, nn
 from retouch.base import private
 from retouch.stores.memory import Memory, overlaps_itself, span
 from retouch.stores.slot import Site, Slot
+from retouch.stores.slots import sharded
 from retouch.stores.slots.refused import Absent, Refused, opaque
+from retouch.stores.wrappers import FLATTENED
 
 _STRIDED = torch.strided
 
@@ -47,7 +49,11 @@ class Plain(Slot):
             return site.refusal
         elif site.lora and site.name != site.lora.name and site.lora.module.merged:
             return MERGED
-        return FROZEN if self.held.__dict__ and private.is_frozen(self.held) else None
+        if not self.held.__dict__:
+            return None
+        if private.is_flattened(self.held):
+            return FLATTENED
+        return FROZEN if private.is_frozen(self.held) else None
 
 
 def slot_for(
@@ -95,10 +101,16 @@ def _unusual(name: str, tensor: Tensor, buffer: bool) -> Slot:
             'materialise it with rt.init(model, rules, device="cpu"), or load it without offloading'
         )
         return Absent(name, tensor, tensor.shape, buffer, reason)
+    if sharded.is_distributed(tensor):
+        return sharded.slot_of(name, tensor, buffer)
+    if shard := getattr(tensor, "as_shard", None):  # `w[name]` of a sharded tensor
+        stand_in = Refused(name, shard(), buffer, COMPUTED, tensor)
+        stand_in.share = shard().share
+        return stand_in
     inner = private.inner_tensors(tensor)
     if inner is not None:
         kind = type(tensor).__name__
-        reason = f"it is a {kind}; edit the model before it is quantized or sharded"
+        reason = f"it is a {kind}; edit the model before it is quantized"
         slot = Refused(name, opaque(tensor), buffer, reason, tensor)
         return _wrapper(slot, kind, {key: getattr(tensor, key) for key in inner})
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:

@@ -60,11 +60,8 @@ def opaque(tensor: Tensor) -> Value:
         detached = tensor.detach()
         if tensor.layout is not torch.strided:
             return dense(detached)
-        if tensor.is_nested or hasattr(tensor, "placements"):
-            raise RetouchValueError(
-                f"cannot read a sharded or nested tensor ({type(tensor).__name__}); "
-                "gather it into an ordinary tensor first."
-            )
+        if tensor.is_nested:
+            raise RetouchValueError("cannot read a nested tensor; pad it into an ordinary one.")
         return detached.dequantize().to(dtype)
 
     dtype = torch.float32 if tensor.is_quantized else tensor.dtype

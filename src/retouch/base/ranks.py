@@ -1,0 +1,96 @@
+"""Keeps the processes of a distributed job in step, so that a failure on one is raised on all.
+
+Every conversation is an `exchange`. A rank that fails sends its error as its next message, which
+the others receive whichever exchange they have reached; none is left waiting.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from torch import distributed
+
+from retouch.base import errors
+from retouch.base.errors import RetouchValueError
+
+T = TypeVar("T")
+Group = Any  # a torch process group
+
+_FAILED, _DONE = "failed", "finishing"
+
+
+class _Session:
+    def __init__(self, groups: list[Group]) -> None:
+        world = [group for group in groups if group.size() == distributed.get_world_size()]
+        self.groups, self.route = groups, world[:1] or groups
+        self.broken = False  # whether every rank knows of a failure, or cannot be told
+
+    def send(self, step: str, payload: Any) -> dict[int, tuple[str, Any]]:
+        """One group after another, so that the rows and columns of a mesh reach all of it."""
+        heard, self.broken = {distributed.get_rank(): (step, payload)}, True
+        for group in self.route:
+            parts: list[Any] = [None] * group.size()
+            distributed.all_gather_object(parts, heard, group)
+            heard = dict(sorted({k: v for part in parts for k, v in part.items()}.items()))
+        self.broken = any(other != step or other == _FAILED for other, _ in heard.values())
+        return heard
+
+
+_session: ContextVar[_Session | None] = ContextVar("session", default=None)
+
+
+def running() -> bool:
+    """Whether this process belongs to a distributed job."""
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def joined() -> bool:
+    """Whether other ranks are making the current call too."""
+    return _session.get() is not None
+
+
+@contextmanager
+def together(groups: Iterable[Group]) -> Iterator[None]:
+    """A block that the ranks of these groups all finish, or all leave with an exception."""
+    wanted, outer = [group for group in dict.fromkeys(groups) if group.size() > 1], _session.get()
+    if all(outer and group in outer.groups for group in wanted):
+        yield
+        return
+    token = _session.set(session := _Session(wanted))
+    try:
+        yield
+        exchange(_DONE, None)
+    except Exception as error:
+        if not session.broken:
+            text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+            session.send(_FAILED, (type(error).__name__, text))
+        raise
+    finally:
+        _session.reset(token)
+
+
+def exchange(step: str, payload: T) -> dict[int, T]:
+    """Each rank's payload, lowest rank first. `step` says what is being done, and must agree."""
+    session = _session.get()
+    if session is None:
+        return {distributed.get_rank() if running() else 0: payload}
+    heard = session.send(step, payload)
+    for rank, (other, message) in heard.items():
+        if other == _FAILED:
+            kind = getattr(errors, message[0], None)
+            cause = message[1] if kind else ": ".join(message)
+            raise (kind or RetouchValueError)(f"rank {rank} stopped every rank: {cause}")
+    if session.broken:
+        steps = {other: rank for rank, (other, _) in reversed(heard.items())}
+        where = " and ".join(f"rank {rank} is {other}" for other, rank in steps.items())
+        raise RetouchValueError(
+            f"the ranks are out of step: {where}. Make the same retouch calls, with the same "
+            "arguments, on every rank."
+        )
+    return {rank: message for rank, (_, message) in heard.items()}
+
+
+def from_first(step: str, payload: T) -> T:
+    """The payload of the lowest rank."""
+    return next(iter(exchange(step, payload).values()))

@@ -1,0 +1,252 @@
+"""Values of which each rank of a device mesh holds a share."""
+
+import math
+import zlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from retouch.base import ranks
+from retouch.base.errors import RetouchValueError
+from retouch.stores.memory import Memory, bits, empty
+from retouch.stores.regions import Index, Region, region
+from retouch.stores.values import Box, Shape, Value, box_shape, meet, whole_box
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """The elements of a tensor that this rank holds."""
+
+    mesh: Any
+    where: Box | Tensor  # a box, or a mask whose true elements are held in a row
+    first: bool  # whether this rank comes first among those that hold the same elements
+    # How each axis is divided (None if it is not), and what else decides who holds what. These
+    # are the same on every rank, so all agree on whether two tensors are divided alike.
+    axes: tuple[Hashable, ...]
+    history: tuple[Hashable, ...] = ()
+
+    def is_like(self, other: "Share") -> bool:
+        """Whether every rank holds the same elements of both."""
+        return (self.axes, self.history, self.mesh) == (other.axes, other.history, other.mesh)
+
+    def take(self, whole: Value) -> Value:
+        """This share of a value that every rank can read. A 0-d value stands for any share."""
+        where = self.where
+        if not whole.shape:
+            return whole
+        shape = (int(where.sum()),) if isinstance(where, Tensor) else box_shape(where)
+        if 0 in shape:
+            return Memory(empty((shape, whole.dtype, whole.device, None)))
+        return Region(whole, Index(where), shape) if isinstance(where, Tensor) else whole.cut(where)
+
+    def parts(self, heard: Mapping[int, tuple[bool, T]]) -> list[T]:
+        """Of what each rank sent along with its `first`, one for each share of the tensor."""
+        members = set(self.mesh.mesh.flatten().tolist())
+        return [part for rank, (first, part) in heard.items() if first and rank in members]
+
+
+class Shard(Value):
+    """Has the shape of the whole tensor; `local` has the elements that this rank holds."""
+
+    __slots__ = ("_inputs", "dtype", "local", "shape", "share")
+
+    def __init__(self, shape: Shape, local: Value, share: Share, inputs: Sequence[Value] = ()):
+        self.shape, self.dtype, self.local, self.share = shape, local.dtype, local, share
+        self._inputs = inputs
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the local elements."""
+        return self.local.device
+
+    @property
+    def identity(self) -> Hashable:
+        """By storage, so that a rank with an empty share sees the same ties as the others."""
+        local = self.local
+        if not isinstance(local, Memory):
+            return id(self)
+        storage = local.tensor.untyped_storage().data_ptr() or id(local.tensor)
+        place = storage, local.tensor.storage_offset(), local.strides, local.dtype
+        return *place, self.shape, self.share.axes, self.share.history
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        """What it was computed from, before that was divided."""
+        return self._inputs
+
+    def _inside(self, box: Box) -> Box | None:
+        own = self.share.where
+        found = None if isinstance(own, Tensor) else meet(box, own)
+        return found[1] if found and box_shape(found[0]) == box_shape(box) else None
+
+    def piece(self, box: Box) -> Tensor:
+        """Elements of this rank's share."""
+        inside = self._inside(box)
+        if inside is None:
+            raise RetouchValueError(
+                "this needs all of a sharded tensor, and each rank holds a part. Save the model "
+                "with rt.save, and work on the file."
+            )
+        return self.local.piece(inside)
+
+    def cut(self, box: Box) -> Value:
+        """Local elements, where the box lies in this rank's share."""
+        inside = self._inside(box)
+        return super().cut(box) if inside is None else self.local.cut(inside)
+
+    def at(self, name: str, index: Index) -> Value:
+        """A region, of which each rank again holds a share."""
+        share, shape = self.share, index.shape(name, self.shape)
+        if not (any(share.axes) or share.history) and not isinstance(share.where, Tensor):
+            share = replace(share, where=whole_box(shape), axes=(None,) * len(shape))
+            return Shard(shape, region(name, self.local, index), share)
+        if index.is_box and shape and not isinstance(share.where, Tensor):
+            return self._box_region(name, index, shape, share.where)
+        inside, key = self._picks(index, shape)
+        history = share.axes, share.history, self.shape, _digest(index)
+        local = Region(self.local, Index(key), (len(key[0]),))
+        return Shard(shape, local, replace(share, where=inside, axes=(), history=history))
+
+    def _box_region(self, name: str, index: Index, shape: Shape, own: Box) -> "Shard":
+        box, kept = index.box(self.shape)
+        axes = [
+            how and (how if s == slice(0, n, 1) else (how, s.start, s.stop, s.step))
+            for how, s, n in zip(self.share.axes, box, self.shape, strict=True)
+        ]
+        history = (*self.share.history, *(a for n, a in enumerate(axes) if a and n not in kept))
+        if found := meet(box, own):
+            where = tuple(found[0][axis] for axis in kept)
+            key = tuple(s if axis in kept else s.start for axis, s in enumerate(found[1]))
+            local = region(name, self.local, Index(key))
+        else:
+            where = (slice(0, 0, 1),) * len(shape)
+            local = Memory(empty((box_shape(where), self.dtype, self.device, None)))
+        kept_axes = tuple(axes[axis] for axis in kept)
+        return Shard(
+            shape, local, replace(self.share, where=where, axes=kept_axes, history=history)
+        )
+
+    def _picks(self, index: Index, shape: Shape) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Which elements of a region this rank holds, and their index in `local`."""
+        own = self.share.where
+        if isinstance(own, Tensor):
+            inside = index.pick(own)
+            return inside, (index.pick(own.flatten().cumsum(0).view(own.shape) - 1)[inside],)
+        inside, places = torch.ones(shape, dtype=torch.bool, device="cpu"), []
+        for axis, (n, span) in enumerate(zip(self.shape, own, strict=True)):
+            line = torch.arange(n, device="cpu").view(n, *[1] * (len(own) - axis - 1)) - span.start
+            places.append(index.pick(line.expand(self.shape)))
+            inside &= (places[-1] >= 0) & (places[-1] < span.stop - span.start)
+        return inside, tuple(place[inside] for place in places)
+
+
+def _digest(index: Index) -> Hashable:
+    return tuple(
+        (key.dtype, key.shape, zlib.crc32(key.cpu().contiguous().numpy().tobytes()))
+        if isinstance(key, Tensor)
+        else repr(key)
+        for key in index.key
+    )
+
+
+def local(value: Value) -> Value:
+    """The elements of a value that this process holds."""
+    return value.local if isinstance(value, Shard) else value
+
+
+def in_place_of(value: Value, elements: Value) -> Value:
+    """`value` with other local elements."""
+    return Shard(value.shape, elements, value.share) if isinstance(value, Shard) else elements
+
+
+def holds_shard(value: Value) -> bool:
+    """Whether a value is sharded, or computed from one that is."""
+    return isinstance(value, Shard) or any(map(holds_shard, value.inputs))
+
+
+def gathered(value: Value) -> Value:
+    """The whole of a value, on every rank. For a shard, every rank of its mesh must ask."""
+    if not isinstance(value, Shard):
+        return value
+    share, groups = value.share, value.share.mesh.get_all_groups()
+    with ranks.together(groups), torch.inference_mode(False):
+        # Each byte is zero on all ranks but one, so an integer sum moves any dtype exactly.
+        words = torch.zeros(
+            -(-value.nbytes // 16) * 2, dtype=torch.int64, device=share.mesh.device_type
+        )
+        whole = words.view(value.dtype)[: math.prod(value.shape)].view(value.shape)
+        if share.first and value.local.numel:
+            bits(whole)[share.where] = bits(value.local.ready().load()).to(whole.device)
+        ranks.exchange(f"gathering a tensor of shape {tuple(value.shape)}", None)
+        for group in groups if value.numel else ():
+            distributed.all_reduce(words, group=group)
+        return Memory(whole.to(value.device))
+
+
+def sent_to(receiver: int, value: Shard) -> Value | None:
+    """The whole of a shard on one rank, and None on the others. Only what it lacks travels."""
+    share, me = value.share, distributed.get_rank()
+    sends = share.first and value.local.numel > 0
+    own = bits(value.local.ready().load()).contiguous() if sends else None
+    place = (me, share.where, own.shape) if own is not None else None
+    places = share.parts(ranks.exchange("sending its shards", (sends, place)))
+    if me != receiver:
+        if own is not None and receiver in share.mesh.mesh:
+            distributed.send(_as_bytes(own).to(share.mesh.device_type), receiver)
+        return None
+    if [sender for sender, *_ in filter(None, places)] == [me] and value.local.shape == value.shape:
+        return value.local
+    with torch.inference_mode(False):
+        whole = bits(
+            out := empty((value.shape, value.dtype, torch.device(share.mesh.device_type), None))
+        )
+        for sender, where, shape in filter(None, places):
+            direct = shape == whole.shape
+            part = whole if direct else whole.new_empty(shape)
+            if sender == me and own is not None:
+                part.copy_(own)
+            else:
+                distributed.recv(_as_bytes(part), sender)
+            if not direct:
+                whole[where] = part
+    return Memory(out)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def shared_like(value: Value, like: Value, keep: bool = False) -> Value:
+    """`value` divided as `like` is. It crosses ranks only if it is divided in another way.
+
+    With `keep` the share is copied, so that the whole can be freed.
+    """
+    if not isinstance(like, Shard) or value.shape != like.shape:
+        return gathered(value)
+    if isinstance(value, Shard):
+        if value.share.is_like(like.share):
+            return value
+        keep = bool(any(value.share.axes) or value.share.history)
+        value = gathered(value) if keep else value.local
+    part = like.share.take(value)
+    if keep:
+        return Shard(like.shape, Memory(part.ready().load().clone()), like.share)
+    return Shard(like.shape, part, like.share, [value])
+
+
+def sharewise(
+    compute: Callable[[Sequence[Value], Shape], Value], operands: Sequence[Value], shape: Shape
+) -> Value:
+    """An element-wise value of this shape, computed on each rank's share if any operand has one."""
+    if Shard not in map(type, operands):
+        return compute(operands, shape)
+    like = next((o for o in operands if isinstance(o, Shard) and o.shape == shape != ()), None)
+    if like is None:
+        return compute([gathered(operand) for operand in operands], shape)
+    parts = [shared_like(operand, like) for operand in operands]
+    return Shard(shape, compute(list(map(local, parts)), like.local.shape), like.share, parts)

@@ -1,0 +1,154 @@
+"""DTensors, as FSDP2 and tensor parallelism make them: each rank writes its own share."""
+
+import math
+import sys
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retouch.base import private
+from retouch.base.names import brief
+from retouch.stores.memory import Memory, empty
+from retouch.stores.shards import Shard, Share
+from retouch.stores.slot import Slot
+from retouch.stores.slots.refused import Absent
+from retouch.stores.values import box_shape
+
+_PARTIAL = (
+    "each rank holds a partial sum of it; add them up first, as in "
+    "p.grad = p.grad.redistribute(placements=p.placements)"
+)
+_OTHERWISE = "edit the model before sharding it, or edit its checkpoint"
+
+
+class Sharded(Slot):
+    """A DTensor whose local tensor is one box of the whole."""
+
+    value: Shard
+
+    def __init__(self, name: str, held: Tensor, buffer: bool, share: Share) -> None:
+        tensor = private.local_of(held)
+        assert not isinstance(share.where, Tensor)
+        if tensor.shape != box_shape(share.where):  # an empty share may have any empty shape
+            tensor = empty((box_shape(share.where), held.dtype, held.device, None))
+        super().__init__(name, Shard(tuple(held.shape), Memory(tensor), share), buffer)
+        self.held, self.share = held, share
+
+    @property
+    def identity(self) -> Hashable:
+        """Tied by storage, which even an empty share has under FSDP."""
+        offset = private.local_of(self.held).storage_offset()
+        return (
+            _storage(self.held),
+            offset,
+            self.value.shape,
+            self.value.dtype,
+            self.value.share.axes,
+        )
+
+    def peek(self) -> Tensor:
+        """The DTensor."""
+        return self.held
+
+    def holding(self, elements: Tensor) -> Tensor:
+        """A new DTensor that is sharded like this one, with other local elements."""
+        made = torch.empty_like(self.held.detach())
+        inner = private.local_of(made)
+        inner.copy_(elements.reshape(inner.shape))
+        return made
+
+    def counted(self) -> list[Tensor]:
+        """The DTensor and its local tensor count versions apart."""
+        return [self.held, private.local_of(self.held)]
+
+
+def is_distributed(tensor: object) -> bool:
+    """Whether a tensor is a DTensor."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def slot_of(name: str, held: Any, buffer: bool) -> Slot:
+    """The slot for a DTensor with values."""
+    share, inner = _share(held), private.local_of(held)
+    if isinstance(share, str):
+        return Absent(name, held, held.shape, buffer, share)
+    assert not isinstance(share.where, Tensor)
+    shape = box_shape(share.where)
+    if private.inner_tensors(inner) is not None:
+        reason = f"its shards are {type(inner).__name__}s; {_OTHERWISE}"
+    elif inner.shape != shape and (inner.numel() or math.prod(shape)):
+        reason = f"its shards do not have the sizes that torch.chunk gives; {_OTHERWISE}"
+    else:
+        return Sharded(name, held, buffer, share)
+    return Absent(name, held, held.shape, buffer, reason)
+
+
+def _share(held: Any) -> Share | str:
+    """This rank's share, or why it is no box."""
+    mesh, placements = held.device_mesh, held.placements
+    place = mesh.get_coordinate()
+    if place is None:
+        return "this rank is not in its device mesh; make the call on the ranks that are"
+    if any(placement.is_partial() for placement in placements):
+        return _PARTIAL
+    orders: list[list[int]] = [[] for _ in held.shape]  # the mesh axes that divide each axis
+    for n in reversed(range(mesh.ndim)):
+        placement = placements[n]
+        if placement.is_replicate():
+            continue
+        # FSDP over tensor parallelism is "strided": it divides what the later mesh axes leave.
+        order, factor = orders[placement.dim], getattr(placement, "split_factor", 1)
+        if factor not in (1, math.prod(map(mesh.size, order))):
+            return f"its shards are interleaved ({placement!r}); {_OTHERWISE}"
+        order.insert(0 if factor == 1 else len(order), n)
+    box = []
+    for length, order in zip(held.shape, orders, strict=True):
+        span = range(length)
+        for n in order:
+            chunk = -(-len(span) // mesh.size(n))
+            span = span[place[n] * chunk : (place[n] + 1) * chunk]
+        box.append(slice(span.start, span.stop, 1))
+    first = not any(at for at, p in zip(place, placements, strict=True) if p.is_replicate())
+    axes = tuple(
+        (n, *order) if order else None for n, order in zip(held.shape, orders, strict=True)
+    )
+    return Share(mesh, tuple(box), first, axes)
+
+
+def unless_over_shards(computed: Slot) -> Slot:
+    """A computed weight; or, where no rank can compute it alone, a refusal that stands for it."""
+    raws = [raw for raw in computed.leaves() if is_distributed(getattr(raw, "held", None))]
+    if not raws or not computed.raws:
+        return computed
+    names = brief(raw.name for raw in computed.leaves())
+    reason = f"it is computed from sharded tensors; use those by name: {names}"
+    like = max((raw.peek() for raw in raws), key=Tensor.numel)
+    slot = Absent(computed.name, like, like.shape, computed.buffer, reason)
+    slot.site, slot.attribute, slot.form = computed.site, computed.attribute, computed.form
+    slot.raws, slot.raw_only = computed.raws, True
+    return slot
+
+
+def owners() -> dict[int, Tensor]:
+    """For each short-lived parameter that FSDP has gathered, by id, the shard that lasts."""
+    return {id(copy): shard for _, pairs in private.gathered_by_fsdp() for copy, shard in pairs}
+
+
+def reshard(slots: Iterable[Slot]) -> bool:
+    """Make FSDP drop the copies it has gathered of these tensors; say whether it had any."""
+    units = private.gathered_by_fsdp()
+    storages = {_storage(slot.held) for slot in slots if isinstance(slot, Sharded)} if units else ()
+    stale = [drop for drop, pairs in units if any(_storage(p) in storages for _, p in pairs)]
+    for drop in stale:
+        drop()
+    return bool(stale)
+
+
+def _storage(held: Tensor) -> int:
+    inner = private.local_of(held)
+    return (private.inner_tensors(inner) is None and inner.untyped_storage().data_ptr()) or id(
+        inner
+    )

@@ -1,0 +1,130 @@
+"""The tensor that `w[name]` gives for a sharded weight."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retouch.base import private
+from retouch.formula.nodes import Program, Ref
+from retouch.plan.assignment import assign
+from retouch.plan.history import Watch
+from retouch.plan.view import View
+from retouch.stores.memory import Memory
+from retouch.stores.regions import Index, region
+from retouch.stores.shards import in_place_of, local
+from retouch.stores.slot import Slot
+from retouch.stores.values import Value
+from retouch.views.formula import Formula, apply, node_of
+from retouch.views.guard import guard, swap
+from retouch.views.handles import Handle
+
+_DESCRIBING = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cpu", "is_cuda"}
+_DESCRIBING |= {"is_meta", "is_quantized", "is_nested", "is_sparse", "itemsize", "nbytes", "size"}
+_DESCRIBING |= {"dim", "numel", "element_size", "is_floating_point", "is_complex", "__len__"}
+_STEPS = {"add_": "add", "sub_": "sub", "mul_": "mul", "div_": "div"}
+_STEPS |= {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__itruediv__": "div"}
+
+
+class ShardGuard(Tensor):
+    """Has a shape but no elements. Simple writes go to each rank's share; all else gathers."""
+
+    view_: View
+    taken: Value  # the values when it was handed out, so that a swap loses neither
+    watch: Watch
+    own_write: bool
+
+    def _slot(self) -> Slot:
+        store, (name,) = self.view_.store, self.view_.names or ()
+        return store.find(name) or store.listing().get(name)
+
+    def _now(self) -> Value:
+        slot = self._slot()
+        return region(slot.name, slot.source(), self.view_.index)
+
+    def as_shard(self) -> Value:
+        """What assigning this tensor writes."""
+        stale = not self.own_write and self.watch.saw([self._slot()])
+        return self.taken if stale else self._now()
+
+    def ends_own_write(self, view: View) -> bool:
+        """Whether assigning this to `view` is only the last step of `w[name] *= 2`."""
+        own = self.view_
+        same = (own.origin, own.names, own.index) == (view.origin, view.names, view.index)
+        return same and self.own_write and not self.watch.saw([self._slot()])
+
+    def full_tensor(self) -> Tensor:
+        """A plain copy of the whole. Every rank must ask."""
+        return self.clone()
+
+    def _assign(self, value: Any, index: Index | None = None) -> "ShardGuard":
+        view = self.view_
+        assign(View(view.store, view.names, index or view.index), Program(node_of(value)))
+        self.watch, self.own_write = Watch(), True
+        return self
+
+    def _shortcut(self, name: str, rest: tuple[Any, ...]) -> Callable[[], Any] | None:
+        """The write that stands for an in-place operation, where that needs no gathering."""
+        index = Index(rest[0]) if name == "__setitem__" and not self.view_.index else None
+        shape = index.shape("the tensor", self.shape) if index else self.shape
+        value = rest[-1] if rest else 0
+        if isinstance(value, list | tuple) or getattr(value, "shape", ()) not in ((), shape):
+            return None  # torch's own spelling broadcasts
+        if index or name in ("copy_", "fill_", "zero_"):
+            return lambda: self._assign(value, index)
+        if name in _STEPS:
+            return lambda: self._assign(apply(_STEPS[name], Formula(Ref(self.view_)), value))
+        return None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if (func.__self__.__name__ if name == "__get__" else name) in _DESCRIBING:
+            with private.without_subclass_dispatch():
+                return func(*args, **kwargs)
+        simple = args and isinstance(args[0], cls) and not kwargs
+        if (
+            simple
+            and len(args) <= 2 + (name == "__setitem__")
+            and name.endswith("_")
+            and name != "__getitem__"
+        ):
+            if write := args[0]._shortcut(name, args[1:]):  # noqa: SLF001
+                return write()
+        wholes: dict[int, tuple[Any, ShardGuard]] = {}
+
+        def gather(item: Tensor) -> Tensor:
+            if isinstance(item, cls) and id(item) not in wholes:
+                handle = Handle(item.view_, item._slot())  # noqa: SLF001
+                wholes[id(item)] = guard(handle.tensor, handle), item
+            return wholes[id(item)][0] if isinstance(item, cls) else item
+
+        result = func(*swap(args, gather), **swap(kwargs, gather))
+        for whole, item in wholes.values():
+            if whole.handle.own_write:
+                item.watch, item.own_write = Watch(), True
+                result = item if result is whole else result
+        return result
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return (
+            f"<sharded {self.dtype} {tuple(self.shape)}; .full_tensor() on every rank gathers it>"
+        )
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+
+def shard_guard(view: View, slot: Slot) -> Tensor:
+    """`w[name]` of a sharded slot. Taking it needs no other rank."""
+    value = region(slot.name, slot.source(), view.index)
+    blank = torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
+    made = blank.as_subclass(ShardGuard)
+    made.view_, made.watch, made.own_write = (
+        View(view.store, (slot.name,), view.index),
+        Watch(),
+        False,
+    )
+    made.taken = in_place_of(value, Memory(local(value).ready().load().clone()))
+    return made
