@@ -7,10 +7,12 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import accelerator
 import commands
 import costs
 import in_memory
 import linting
+import sharded
 import torch
 
 THREADS = 2
@@ -38,7 +40,7 @@ def main():
     torch.set_num_threads(THREADS)
     tables = {"machine": machine()}
     with tempfile.TemporaryDirectory() as folder:
-        for part in in_memory, costs, commands, linting:
+        for part in in_memory, costs, commands, linting, sharded, accelerator:
             tables |= part.tables(
                 Path(folder), lambda name: not arguments.only or name in arguments.only
             )
