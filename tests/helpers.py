@@ -43,7 +43,8 @@ class Tied(nn.Module):
 
 
 def raw_bytes(tensor):
-    tensor = tensor.detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+    tensor = tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
+    tensor = tensor.cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
     return tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
 
 

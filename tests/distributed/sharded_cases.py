@@ -409,6 +409,7 @@ def case_a_full_disk_stops_all(way, folder):
 @only("fsdp")
 def case_gathered_parameters_never_swallow_a_write(way):
     plain, model = twins(way)
+    assert_alike(model, plain)
     held = model.state_dict()
     for target in (
         lambda: model.gate,

@@ -17,6 +17,11 @@ X = torch.linspace(-1, 1, 8).reshape(2, 4)
 TOKENS = torch.arange(7)[None]
 
 
+def read(path):
+    """Tensors that are mapped from the file."""
+    return load_file(path) if path.suffix == ".safetensors" else torch.load(path, mmap=True)
+
+
 def awkward():
     model = nn.Sequential(
         Tied(), nn.Linear(7, 7), nn.BatchNorm1d(7), nn.Linear(7, 7), nn.Linear(7, 7)
@@ -36,7 +41,7 @@ def test_a_saved_model_loads_back_without_retouch(wrap, name, tmp_path):
     source, model = awkward(), awkward()
     rt.save(wrap(source), tmp_path / name.removesuffix("/model.safetensors"))
     if name == "a.pt":
-        model.load_state_dict(torch.load(tmp_path / name))
+        model.load_state_dict(read(tmp_path / name))
     else:
         load_model(model, tmp_path / name)
     assert torch.equal(model(TOKENS), source(TOKENS))
@@ -189,9 +194,9 @@ def test_saving_over_the_file_that_tensors_are_mapped_from(name, tmp_path):
     source, path = mlp(300, 300), tmp_path / name
     rt.save(source, path)
     path.chmod(0o600)
-    mapped, w = torch.load(path, mmap=True), rt.weights(path)
+    mapped, w = read(path), rt.weights(path)
     rt.save(rt.weights(mapped) + w, path)
-    assert torch.equal(torch.load(path)["0.weight"], source[0].weight * 2)
+    assert torch.equal(read(path)["0.weight"], source[0].weight * 2)
     assert torch.equal(w["0.weight"], source[0].weight)
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 

@@ -90,7 +90,7 @@ def test_random_bit_patterns_survive_copies_and_trials(name):
     with unchanged(module), rt.trial(module) as w:
         w["x"] = other
         assert same_bits(module.x, other)
-        assert same_bits(rt.snapshot(module)["x"].clone(), other)
+        assert same_bits(rt.snapshot(module)["x"], other)
         assert not rt.diff(module, {"x": other})
 
 

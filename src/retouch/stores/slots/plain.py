@@ -1,5 +1,7 @@
 """Tensors that are written where they lie, and the choice of slot for any tensor."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -107,12 +109,11 @@ def _unusual(name: str, tensor: Tensor, buffer: bool) -> Slot:
         stand_in = Refused(name, shard(), buffer, COMPUTED, tensor)
         stand_in.share = shard().share
         return stand_in
-    inner = private.inner_tensors(tensor)
-    if inner is not None:
+    if private.inner_tensors(tensor) is not None:
         kind = type(tensor).__name__
         reason = f"it is a {kind}; edit the model before it is quantized"
         slot = Refused(name, opaque(tensor), buffer, reason, tensor)
-        return _wrapper(slot, kind, {key: getattr(tensor, key) for key in inner})
+        return _wrapper(slot, kind, dict(_innermost(tensor)))
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         reason = "it is sparse, nested or quantized; edit a dense float tensor and convert that"
         return Refused(name, opaque(tensor), buffer, reason, tensor)
@@ -120,6 +121,16 @@ def _unusual(name: str, tensor: Tensor, buffer: bool) -> Slot:
         plain = Plain(name, tensor.detach().as_subclass(Tensor), buffer)
     plain.held = tensor
     return _overlapping(plain) if overlaps_itself(plain.memory.tensor) else plain
+
+
+def _innermost(wrapper: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that hold a wrapper's data; wrappers inside it may have no values to read."""
+    for key in private.inner_tensors(wrapper) or ():
+        part = getattr(wrapper, key)
+        if private.inner_tensors(part) and not sharded.is_distributed(part):
+            yield from ((f"{key}.{name}", tensor) for name, tensor in _innermost(part))
+        else:
+            yield key, part
 
 
 def _wrapper(slot: Refused, form: str, inner: dict[str, Tensor]) -> Refused:

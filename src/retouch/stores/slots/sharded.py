@@ -39,14 +39,9 @@ class Sharded(Slot):
     @property
     def identity(self) -> Hashable:
         """Tied by storage, which even an empty share has under FSDP."""
-        offset = private.local_of(self.held).storage_offset()
-        return (
-            _storage(self.held),
-            offset,
-            self.value.shape,
-            self.value.dtype,
-            self.value.share.axes,
-        )
+        inner, value = private.local_of(self.held), self.value
+        storage = inner.untyped_storage().data_ptr() or id(inner)
+        return storage, inner.storage_offset(), value.shape, value.dtype, value.share.axes
 
     def peek(self) -> Tensor:
         """The DTensor."""
@@ -140,15 +135,13 @@ def owners() -> dict[int, Tensor]:
 def reshard(slots: Iterable[Slot]) -> bool:
     """Make FSDP drop the copies it has gathered of these tensors; say whether it had any."""
     units = private.gathered_by_fsdp()
-    storages = {_storage(slot.held) for slot in slots if isinstance(slot, Sharded)} if units else ()
-    stale = [drop for drop, pairs in units if any(_storage(p) in storages for _, p in pairs)]
+    # Not by address: every rank must drop the same copies, or their next collectives differ.
+    kinds = {_kind(slot.held) for slot in slots if isinstance(slot, Sharded)} if units else ()
+    stale = [drop for drop, pairs in units if any(_kind(shard) in kinds for _, shard in pairs)]
     for drop in stale:
         drop()
     return bool(stale)
 
 
-def _storage(held: Tensor) -> int:
-    inner = private.local_of(held)
-    return (private.inner_tensors(inner) is None and inner.untyped_storage().data_ptr()) or id(
-        inner
-    )
+def _kind(held: Any) -> Hashable:
+    return held.device_mesh, held.shape
