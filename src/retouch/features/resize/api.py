@@ -75,7 +75,7 @@ def resize(
             with torch.inference_mode(False), torch.no_grad(), fixed:
                 migration = Migration(spot, changes)
                 if fits(name, migration.value, spot.target, problems):
-                    tensor.copy_(migration.value.load())
+                    migration.fill(tensor)
                 for tied in listing.tied(slot):
                     reshaping.settings += _padding(tied, changes[name])
                 for held in dict.fromkeys(tied.peek() for tied in listing.tied(slot)):

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from torch import Tensor, nn
@@ -93,10 +94,19 @@ def _convolution_attributes(module: Any, weight: Shape) -> dict[str, Any]:
     }
 
 
+def _instances(*bases: type) -> Iterator[Any]:
+    """Every live object of these classes. A loop in Python would take longer than the resize."""
+    kinds = list(bases)
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    objects, wanted = gc.get_objects(), set(map(id, kinds))
+    return compress(objects, map(wanted.__contains__, map(id, map(type, objects))))
+
+
 def _holders(tensors: Sequence[Tensor], told: Sequence[Optimizer]) -> str | None:
     """Find an optimizer or DDP wrapper that was not passed; either would go on with old shapes."""
     ids = set(map(id, tensors))
-    for item in gc.get_objects():
+    for item in _instances(Optimizer, nn.parallel.DistributedDataParallel):
         kind = type(item)
         if issubclass(kind, Optimizer) and not any(item is known for known in told):
             shared = any(vars(item).get("state") is known.state for known in told)

@@ -1,7 +1,8 @@
 """Moves one tensor's values into its new shape, and then anything laid out like it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -34,7 +35,7 @@ def memory_for(slot: Slot, shape: Shape) -> Tensor:
 
 
 class Migration:
-    """`value` is the new content. `spot.target`, the new memory, first holds fresh values."""
+    """`value` is the new content. `spot.target`, the new memory, holds any fresh values."""
 
     def __init__(self, spot: Spot, changes: Mapping[str, Change]) -> None:
         self.change, self.new = changes[spot.slot.name], spot.target.load()
@@ -43,10 +44,17 @@ class Migration:
         _check_groups(spot, self.change)
         weight = spot.sibling("bias", "weight") or spot
         name = spot.listing.first_name(weight.slot)
-        _initialise(self.new, spot, changes[name].shape if name in changes else weight.target.shape)
         inherited: list[Adapter] = [a for a in spot.rules.get(name, ()) if isinstance(a, Overlap)]
-        self.value: Value = Memory(self.change.picked(spot.slot.source().load()))
-        for adapter in spot.rules.get(spot.slot.name) or inherited or [Overlap()]:
+        adapters = spot.rules.get(spot.slot.name) or inherited or [Overlap()]
+        self._old = spot.slot.source().load()
+        self.value: Value = Memory(self.change.picked(self._old))
+        self._fresh = _needs_fresh_values(adapters, self.value.shape, spot)
+        if self._fresh:
+            shape = changes[name].shape if name in changes else weight.target.shape
+            _initialise(self.new, spot, shape)
+        else:
+            spot = replace(spot, target=Memory(self.new.new_zeros(()).expand(self.new.shape)))
+        for adapter in adapters:
             self.value = self._prepared(adapter, spot).adapt(self.value, spot).ready()
         if self.value.shape != self.new.shape:
             got, wanted = tuple(self.value.shape), tuple(self.new.shape)
@@ -59,12 +67,22 @@ class Migration:
             # A smaller shape was asked for, so cropping needs no further word.
             adapter = Overlap(adapter.fill, adapter.blocks or _groups(spot.module), crop=True)
             placement = adapter.placement(self.value.shape, spot)
-            if adapter.fill == "auto" and is_affine(spot.module) and self.new.ndim > 1:
+            affine = is_affine(spot.module) and self.new.ndim > 1
+            if adapter.fill == "auto" and affine and self._fresh:
                 _zero_new_inputs(self.new, placement, output_axis(spot.module))
             self._steps.append(partial(Placement.carry, placement))
         else:
             self.carries = False
         return adapter
+
+    def fill(self, tensor: Tensor) -> None:
+        """Give `tensor` the value. Where that is in new memory already, it takes the memory."""
+        value = self.value.load()
+        old = value.untyped_storage().data_ptr() == self._old.untyped_storage().data_ptr()
+        if old or len({(t.dtype, t.device, t.stride()) for t in (value, tensor)}) > 1:
+            tensor.copy_(value)
+        else:
+            tensor.data = value
 
     def carry(self, tensor: Tensor, fill: float, shape: Shape | None = None) -> Tensor:
         """A gradient or optimizer state, moved as the values were. `shape` folds axes to one."""
@@ -78,6 +96,15 @@ class Migration:
         if moved is not tensor and (moved.shape, moved.stride()) == (out.shape, out.stride()):
             return moved
         return out.copy_(moved[tuple(map(slice, out.shape))])
+
+
+def _needs_fresh_values(adapters: Sequence[Adapter], old: Shape, spot: Spot) -> bool:
+    """Drawing them takes longer than all the rest, and a table's new rows use none."""
+    first, *others = adapters
+    if others or not isinstance(first, Overlap) or first.blocks or _groups(spot.module):
+        return True
+    grown = [axis for axis, n in enumerate(old) if n < spot.target.shape[axis]]
+    return bool(grown) and (grown != [0] or first.fill_for(old, spot) == "keep")
 
 
 def _groups(module: object) -> dict[int, int] | None:
