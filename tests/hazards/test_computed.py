@@ -277,3 +277,14 @@ def test_stacked_hooks_are_written_through_their_raw_tensors():
     with unchanged(layer), rt.trial(layer) as w:
         w["weight_g"] = 0
         assert not effective(layer).any()
+
+
+def test_a_trial_brings_back_the_very_parametrization_that_was_replaced():
+    layer, x = parametrizations.weight_norm(nn.Linear(3, 3)), torch.ones(3)
+    kind, chains, before = type(layer), layer.parametrizations, layer(x)
+    with unchanged(layer), rt.trial(layer):
+        parametrize.remove_parametrizations(layer, "weight")
+        parametrize.register_parametrization(layer, "weight", Symmetric())
+    assert type(layer) is kind
+    assert layer.parametrizations is chains
+    assert torch.equal(layer(x), before)

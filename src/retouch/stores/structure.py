@@ -121,9 +121,13 @@ class _ModuleState:
         chains = children.get(_CHAINS)
         if not (self.chains or isinstance(chains, nn.ModuleDict)):
             return
-        for key in [key for key in chains or () if self._owns(key) and key not in self.chains]:
-            del children[_CHAINS][key]
-            delattr(type(module), key)
+        rebuilt = chains is not self.holders[2].get(_CHAINS)
+        for key in [key for key in chains or () if self._owns(key)]:
+            if rebuilt or key not in self.chains:
+                del children[_CHAINS][key]
+                delattr(type(module), key)
+        if rebuilt:
+            self._drop_empty_chains()
         for key, (chain, reader) in self.chains.items():
             if self._owns(key):
                 if _CHAINS not in children:
@@ -131,9 +135,13 @@ class _ModuleState:
                 children[_CHAINS][key] = chain
                 if reader is not None:
                     setattr(type(module), key, reader)
+        self._drop_empty_chains()
+
+    def _drop_empty_chains(self) -> None:
+        children = private.children_of(self.module)
         if _CHAINS in children and not len(children[_CHAINS]):
             del children[_CHAINS]
-            module.__class__ = type(module).__bases__[0]
+            self.module.__class__ = type(self.module).__bases__[0]
 
     def _restore_tensors(self) -> None:
         module = self.module
