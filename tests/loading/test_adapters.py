@@ -176,3 +176,21 @@ def test_a_fused_axis_is_noticed_when_it_is_short_or_made_by_rename():
     parts, rename = {"a": torch.ones(2, 2), "b": torch.ones(2, 2)}, {("a", "b"): "weight"}
     with refused(model := nn.Linear(2, 6, bias=False), "looks fused"):
         rt.load(model, parts, rename=rename, adapt=overlap())
+
+
+def test_a_table_of_a_square_and_one_rows_is_a_grid_only_beside_a_patch_layer():
+    def tower(rows, patches):
+        layers = {"patches": nn.Conv2d(3, 2, 2)} if patches else {}
+        return nn.ModuleDict(layers | {"positions": nn.Embedding(rows, 2)})
+
+    source, text = tower(5, False), tower(17, False)
+    for target in text, text.state_dict():
+        with refused(text, "not certain"):
+            rt.load(target, source, adapt=interpolate())
+    rt.load(text, source, adapt=interpolate(prefix=1))
+    rt.load(vision := tower(17, True), source, adapt=interpolate(), keep="patches.*")
+    table = source.positions.weight
+    grid = functional.interpolate(table[1:].T.reshape(1, 2, 2, 2), (4, 4), mode="bicubic")
+    for model in text, vision:
+        expected = torch.cat([table[:1], grid.reshape(2, 16).T])
+        torch.testing.assert_close(model.positions(torch.arange(17)), expected)

@@ -133,7 +133,9 @@ class Interpolate(Adapter):
         ]
         # Without a class token, 1,024 positions may as well be a line of text as a square image.
         # Text models offset their tables by two, and keep no batch axis.
-        usual = (1,) if len(spot.target.shape) == 2 else CLASS_TOKENS[1:]
+        usual: Shape = (1,) if len(spot.target.shape) == 2 else CLASS_TOKENS[1:]
+        if _may_be_text(spot):
+            usual = ()
         if len(square) == 1 and square[0] in (*usual, self.prefix):
             return (math.isqrt(old - square[0]),) * 2, (math.isqrt(new - square[0]),) * 2
         if not square and isinstance(spot.module, nn.Embedding):
@@ -142,6 +144,16 @@ class Interpolate(Adapter):
             "the grid of positions is not certain; say interpolate(grid=((height, width), "
             f"(new height, new width))), or grid=(({old},), ({new},)) for a sequence"
         )
+
+
+def _may_be_text(spot: Spot) -> bool:
+    """An Embedding of 257 rows is a grid only beside a layer that cuts images into patches."""
+    *path, last = spot.slot.name.split(".")
+    if len(spot.target.shape) != 2 or last != "weight":
+        return False
+    parent, width = "".join(f"{part}." for part in path[:-1]), spot.target.shape[1]
+    shapes = (slot.value.shape for slot in spot.listing.listed if slot.name.startswith(parent))
+    return not any(len(shape) == 4 and shape[0] == width for shape in shapes)
 
 
 def _resample(image: Tensor, size: Shape) -> Tensor:
