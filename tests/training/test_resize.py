@@ -229,3 +229,63 @@ def test_a_table_draws_random_values_only_for_new_columns():
     torch.testing.assert_close(table(torch.arange(7)), torch.cat([old, old.mean(0).expand(2, 3)]))
     rt.resize(table, {"weight": (8, 4)})
     assert len(table(torch.arange(7))[:, 3].unique()) == 7
+
+
+def bart(kind=tf.BartForConditionalGeneration):
+    sizes = {
+        f"{side}_{size}": 1
+        for side in ("encoder", "decoder")
+        for size in ("layers", "attention_heads")
+    }
+    # As many positions and hidden units as tokens, so that equal sizes would mislead.
+    sizes |= {"encoder_ffn_dim": 12, "decoder_ffn_dim": 12, "max_position_embeddings": 10}
+    model = kind(tf.BartConfig(vocab_size=12, d_model=12, **sizes)).eval()
+    model.final_logits_bias.normal_()
+    return model
+
+
+@pytest.mark.parametrize("name", ["model.shared.weight", "lm_head.weight"])
+def test_a_models_own_per_token_tensors_follow_its_vocabulary(name):
+    model, tokens = bart(), torch.tensor([[0, 3, 2]])
+    before, rows = model(tokens).logits, [0, 1, 2, 3, 11, 7]
+    changed = rt.resize(model, {name: 14})
+    assert changed == {"model.shared.weight": (14, 12), "final_logits_bias": (1, 14)}
+    torch.testing.assert_close(model(tokens).logits[..., :12], before)
+    rt.resize(model, {name: rows, "final_logits_bias": {1: rows}})
+    torch.testing.assert_close(model(tokens).logits, before[..., rows])
+    assert model.config.vocab_size == 6
+
+
+def test_an_axis_that_only_has_the_vocabularys_size_is_not_taken_for_it():
+    model = bart()
+    assert list(rt.resize(model, {"*.encoder.embed_positions.weight": 20})) == [
+        "model.encoder.embed_positions.weight"
+    ]
+    assert model.config.vocab_size == 12
+
+
+def test_the_constructor_of_a_subclass_is_not_run_again():
+    class Logged(tf.BartForConditionalGeneration):
+        def __init__(self, config):
+            super().__init__(config)
+            log.append(config.vocab_size)
+
+    log = []
+    model = bart(Logged)
+    rt.resize(model, {"lm_head.weight": 14})
+    assert model(torch.tensor([[0, 13, 2]])).logits.shape == (1, 3, 14)
+    assert log == [12]
+
+
+def test_loading_a_larger_vocabulary_updates_the_config():
+    model, source, tokens = bart(), bart(), torch.tensor([[0, 13, 2]])
+    source.resize_token_embeddings(14, mean_resizing=False)
+    rt.load(model, source, resize=True)
+    assert torch.equal(model(tokens, labels=tokens).loss, source(tokens, labels=tokens).loss)
+
+
+def test_a_layer_without_outputs_gains_inputs():
+    layer = nn.Linear(2, 1)
+    layer.weight, layer.bias = nn.Parameter(torch.ones(0, 2)), None
+    rt.resize(layer, {"weight": (None, 3)})
+    assert layer(torch.ones(3)).shape == (0,)

@@ -6,6 +6,7 @@ PEFT's merged flag. The values in the tensors are not its business.
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import reduce
 from operator import is_
 from typing import Any
 
@@ -23,6 +24,17 @@ _MERGING = ("merged_adapters", "_caches")  # what a PEFT layer needs to unmerge
 def has_extra_state(module: nn.Module) -> bool:
     """Whether the module's class defines `get_extra_state`."""
     return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
+def vocabulary_sizes(owner: object) -> dict[tuple[tuple[str, ...], str], int]:
+    """The token counts that a transformers module or config holds, by their path and name."""
+    found: dict[tuple[tuple[str, ...], str], int] = {}
+    for key, value in vars(owner).items():
+        if type(value) is int and "vocab_size" in key:
+            found[(), key] = value
+        elif hasattr(type(value), "sub_configs"):
+            found |= {((key, *path), k): n for (path, k), n in vocabulary_sizes(value).items()}
+    return found
 
 
 def remember(sites: Sequence[Site] | None, slots: Sequence[Slot]) -> Callable[[], None]:
@@ -50,8 +62,14 @@ def remember(sites: Sequence[Site] | None, slots: Sequence[Slot]) -> Callable[[]
     bases = [*(sites or ()), *(slot.site for slot in slots if slot.site)]
     layers: list[Any] = [s.lora.module for s in bases if s.lora and s.lora.name == s.name]
     merged = [(m, {k: copy.copy(v) for k, v in vars(m).items() if k in _MERGING}) for m in layers]
+    # `resize_token_embeddings` changes these along with the tensors.
+    models = [site.module for site in sites or () if "config" in vars(site.module)]
+    counts = [(m, vocabulary_sizes(m)) for m in models if hasattr(m, "get_output_embeddings")]
 
     def restore() -> None:
+        for model, sizes in counts:
+            for (path, key), size in sizes.items():
+                setattr(reduce(getattr, path, model), key, size)
         for site in links.values():
             siblings = private.children_of(site.parent.module) if site.parent else None
             if siblings is not None and (

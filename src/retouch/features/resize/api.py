@@ -17,6 +17,7 @@ from retouch.features.resize.changes import Change, changes_for
 from retouch.features.resize.layers import CANNOT, Reshaping
 from retouch.features.resize.migration import Migration, memory_for
 from retouch.features.resize.optimizers import new_state
+from retouch.features.resize.vocabulary import Vocabularies
 from retouch.plan.write import fits
 from retouch.stores.memory import Memory, dense
 from retouch.stores.slot import Slot
@@ -60,9 +61,10 @@ def resize(
     wanted, rules = by_name(shapes.items()), by_name(Rules.of(adapt=adapt).adapt)
     for slot in filter(is_lazy, map(listing.get, wanted)):
         slot.source()  # raises, and says that it has no shape yet
-    changes = changes_for(wanted, listing)
+    vocabularies = Vocabularies(listing)
+    changes = changes_for(wanted, listing, vocabularies)
     new = {name: memory_for(listing.all[name], tuple(c.shape)) for name, c in changes.items()}
-    reshaping = Reshaping(view.store, new, problems, optimizers)
+    reshaping = Reshaping(view.store, new, problems, optimizers, vocabularies)
     problems.check("resized")
     gradients, states = dict[Tensor, Tensor](), list[tuple[dict[str, Any], dict[str, Any]]]()
     for name, tensor in new.items():

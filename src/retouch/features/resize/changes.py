@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from retouch.base.errors import RetouchIndexError, RetouchValueError
-from retouch.features.adapters.base import is_affine, output_axis, vocabulary_of
+from retouch.features.adapters.base import is_affine, output_axis
 from retouch.features.resize.layers import NORMS
+from retouch.features.resize.vocabulary import Vocabularies
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
 from retouch.stores.values import Shape
@@ -76,15 +77,15 @@ def _change_for(name: str, old: Shape, wanted: Any) -> Change:
     return change
 
 
-def _linked(slot: Slot, listing: Listing) -> Iterator[tuple[int, Slot, int]]:
+def _linked(
+    slot: Slot, change: Change, listing: Listing, vocabularies: Vocabularies
+) -> Iterator[tuple[int, Slot, int]]:
     """Each axis of a tensor that another shares, with that tensor and its axis."""
     module = slot.site.module if slot.site else None
-    if slot.attribute == "weight" and (found := vocabulary_of(slot)):
-        ends = (s for s in listing.listed if s.site and s.site.module in found[1:])
-        same = (
-            s for s in ends if s.attribute == "weight" and s.value.shape[0] == slot.value.shape[0]
-        )
-        yield from ((0, other, 0) for other in same if other is not slot)
+    for axis in range(len(slot.value.shape)):
+        changed = change.along(axis, slot.value.shape) is not None
+        for vocabulary in vocabularies.along(slot, axis) if changed else ():
+            yield from ((axis, other, n) for other, n in vocabulary.axes if other is not slot)
     for attribute in "weight", "bias", "running_mean", "running_var":
         other = listing.all.get(slot.site.name + attribute) if slot.site else None
         if other is None or other is slot:
@@ -99,14 +100,16 @@ def _linked(slot: Slot, listing: Listing) -> Iterator[tuple[int, Slot, int]]:
                 yield from ((axis, other, axis) for axis in range(len(slot.value.shape)))
 
 
-def changes_for(wanted: Mapping[str, Any], listing: Listing) -> dict[str, Change]:
+def changes_for(
+    wanted: Mapping[str, Any], listing: Listing, vocabularies: Vocabularies
+) -> dict[str, Change]:
     """The changes asked for, and those of the biases, statistics and ties that follow."""
     changes = {n: _change_for(n, listing.all[n].value.shape, w) for n, w in wanted.items()}
     waiting = list(changes)
     while waiting:
         name = waiting.pop()
         for slot in listing.tied(listing.all[name]):
-            for axis, other, other_axis in _linked(slot, listing):
+            for axis, other, other_axis in _linked(slot, changes[name], listing, vocabularies):
                 leading = changes[name].along(axis, slot.value.shape)
                 first = listing.first_name(other)
                 if leading is None:

@@ -13,6 +13,7 @@ from retouch.base.errors import Problems
 from retouch.features import trial
 from retouch.features.adapters.base import is_affine, output_axis
 from retouch.features.freezing import guard
+from retouch.features.resize.vocabulary import Vocabularies
 from retouch.plan.undo import set_data
 from retouch.plan.write import Prepared
 from retouch.stores.memory import Memory
@@ -133,6 +134,7 @@ class Reshaping:
         new: Mapping[str, Tensor],
         problems: Problems,
         optimizers: Sequence[Optimizer] = (),
+        vocabularies: Vocabularies | None = None,
     ) -> None:
         self.store, self.new = store, new
         self.settings: list[tuple[Any, str, Any]] = []  # objects, their attributes, and new values
@@ -142,13 +144,14 @@ class Reshaping:
         self.slots = [(s, t) for n, t in new.items() for s in listing.tied(listing.all[n])]
         if store.deferred:
             return
+        vocabularies = vocabularies or Vocabularies(listing)
         shapes: dict[Site, dict[str, Shape]] = {}
         for slot, tensor in self.slots:
             if reason := self._refusal(slot, tensor):
                 problems.add(CANNOT, slot.name, reason)
             elif slot.site:
                 shapes.setdefault(slot.site, {})[slot.attribute] = tensor.shape
-                self.settings += _vocabulary(slot, tensor.shape)
+                self.settings += vocabularies.settings(slot.name, tensor.shape)
         for site, changed in shapes.items():
             own = {**private.parameters_of(site.module), **private.buffers_of(site.module)}
             known = {
@@ -217,29 +220,3 @@ class Reshaping:
         for owner, attribute, value in self.settings:
             setattr(owner, attribute, value)
         Prepared(listing, [slot for slot, _ in self.slots], []).run()
-
-
-def _vocabulary(slot: Slot, shape: Shape) -> Iterator[tuple[Any, str, int]]:
-    """A transformers model shapes its loss by `config.vocab_size`."""
-    site = slot.site
-    while site and slot.site and slot.attribute == "weight":
-        module: Any = site.module
-        config = vars(module).get("config")
-        if (
-            getattr(config, "vocab_size", None) == slot.value.shape[0]
-            if slot.value.shape
-            else False
-        ):
-            if (
-                hasattr(module, "get_input_embeddings")
-                and _input_embeddings(module) is slot.site.module
-            ):
-                yield config, "vocab_size", shape[0]
-        site = site.parent
-
-
-def _input_embeddings(model: Any) -> object:
-    try:
-        return model.get_input_embeddings()
-    except NotImplementedError:
-        return None

@@ -128,7 +128,7 @@ def _initialise(new: Tensor, spot: Spot, weight: Shape | list[int]) -> None:
     """Fill new memory as the layer's own initialisation would."""
     module, attribute, old = spot.module, spot.slot.attribute, spot.slot.source().load()
     scales = attribute in ("weight", "running_var") and (new.ndim == 1 or isinstance(module, NORMS))
-    if not new.is_floating_point() or new.itemsize == 1:
+    if not new.is_floating_point() or new.itemsize == 1 or 0 in weight:
         new.zero_()
     elif is_affine(module):
         bound = (weight[output_axis(module)] / math.prod(weight)) ** 0.5
