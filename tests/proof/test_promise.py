@@ -1,0 +1,44 @@
+"""Random edits of random networks, beside a twin that plain torch edits.
+
+`RETOUCH_STEPS=100000 pytest tests/proof/test_promise.py` makes a long run, with a new seed.
+"""
+
+import gc
+import os
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis.stateful import run_state_machine_as_test
+from proof.machine import Edits
+
+STEPS = int(os.environ.get("RETOUCH_STEPS", 0))  # for the two engines together
+PER_NETWORK = 50
+
+
+@pytest.fixture(autouse=True)
+def _set_old_objects_aside():
+    """Each resize searches all live objects for optimizers, which would take most of the run."""
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of torch
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node", "ignore:grad and param do not obey")
+def test_every_edit_lands_once_or_changes_nothing(engine, tmp_path, capsys):
+    tally, wanted = Counter(), (STEPS or 3000) // 2
+    options = settings(
+        max_examples=min(200, 1 + wanted // PER_NETWORK),
+        stateful_step_count=PER_NETWORK,
+        derandomize=not STEPS,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink],
+        report_multiple_bugs=False,
+    )
+    while tally["steps"] < max(1, wanted * bool(STEPS)):
+        run_state_machine_as_test(lambda: Edits(tmp_path, tally), settings=options)
+    with capsys.disabled():
+        print(f"\n{engine} engine:", ", ".join(f"{n:,} {what}" for what, n in tally.items()))
+    assert tally["calls that landed"] > tally["calls refused"] > 0
