@@ -1,20 +1,20 @@
 """Random edits of random networks, beside a twin that plain torch edits.
 
-`RETOUCH_STEPS=100000 pytest tests/proof/test_promise.py` makes a long run, with a new seed.
+`RETOUCH_STEPS=100000 pytest tests/proof/test_promise.py` makes a long run, with new seeds.
 """
 
 import gc
 import os
+import random
 from collections import Counter
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 from proof.machine import Edits
 
 STEPS = int(os.environ.get("RETOUCH_STEPS", 0))  # for the two engines together
-PER_NETWORK = 50
 
 
 @pytest.fixture(autouse=True)
@@ -28,17 +28,18 @@ def _set_old_objects_aside():
 
 @pytest.mark.filterwarnings("ignore:The AccumulateGrad node", "ignore:grad and param do not obey")
 def test_every_edit_lands_once_or_changes_nothing(engine, tmp_path, capsys):
-    tally, wanted = Counter(), (STEPS or 3000) // 2
+    tally, wanted = Counter(), (STEPS or 4000) // 2
     options = settings(
-        max_examples=min(200, 1 + wanted // PER_NETWORK),
-        stateful_step_count=PER_NETWORK,
-        derandomize=not STEPS,
+        max_examples=25,
+        stateful_step_count=50,
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
     )
-    while tally["steps"] < max(1, wanted * bool(STEPS)):
-        run_state_machine_as_test(lambda: Edits(tmp_path, tally), settings=options)
+    while tally["steps"] < wanted:
+        number = random.SystemRandom().getrandbits(32) if STEPS else f"{engine} {tally['steps']}"
+        print("seed", number)  # shown if the test fails
+        run_state_machine_as_test(seed(number)(lambda: Edits(tmp_path, tally)), settings=options)
     with capsys.disabled():
         print(f"\n{engine} engine:", ", ".join(f"{n:,} {what}" for what, n in tally.items()))
-    assert tally["calls that landed"] > tally["calls refused"] > 0
+    assert min(tally["calls that landed"], tally["calls refused"]) > tally["steps"] / 20
