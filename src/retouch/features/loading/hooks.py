@@ -24,6 +24,12 @@ def _is_foreign(method: Any) -> bool:
     return not getattr(method, "__module__", "").startswith("torch.nn.")
 
 
+def _is_harmless(hook: Any) -> bool:
+    """FSDP's hooks reshard and activation checkpointing's rename, which retouch does itself."""
+    home = getattr(private.hook_function(hook), "__module__", None) or ""
+    return is_torchs_own(hook) or home.startswith("torch.distributed.")
+
+
 def _hooked_sites(sites: Sequence[Site]) -> list[Site]:
     """The outermost modules with load hooks, or a loading method, that `torch.nn` did not write."""
     found: list[Site] = []
@@ -31,7 +37,7 @@ def _hooked_sites(sites: Sequence[Site]) -> list[Site]:
         module = site.module
         before, after = private.load_pre_hooks_of(module), private.load_post_hooks_of(module)
         own_hooks = (before or after) and not all(
-            map(is_torchs_own, (*before.values(), *after.values()))
+            map(_is_harmless, (*before.values(), *after.values()))
         )
         own_method = _is_foreign(private.load_method_of(type(module)))
         if not site.key and not own_method:  # torch calls the public method on the root alone

@@ -175,6 +175,8 @@ class Reshaping:
             problems.add(CANNOT, next(iter(new)), reason)
 
     def _refusal(self, slot: Slot, new: Tensor) -> str | None:
+        if slot.share:
+            return "it is sharded; resize before sharding, or rt.load into a new model with adapt="
         if not isinstance(slot, Plain):
             lazy = is_lazy(slot)
             return (

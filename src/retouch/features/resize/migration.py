@@ -16,7 +16,8 @@ from retouch.features.adapters.base import (
     is_affine,
     output_axis,
 )
-from retouch.features.adapters.overlap import Overlap, Placement
+from retouch.features.adapters.overlap import Overlap
+from retouch.features.adapters.placement import Placement
 from retouch.features.resize.changes import Change
 from retouch.features.resize.layers import NORMS
 from retouch.stores.memory import Memory, empty
