@@ -96,6 +96,14 @@ def test_layout_check():
     )
 
 
+def test_layout_check_passes_a_tied_tensor_so_that_its_model_keeps_its_plans():
+    x, y = torch.zeros(2, 2), torch.zeros(3)
+    same = private.layout_check([x, y, x])
+    assert same(x, y, x)
+    assert not same(x, y, x.T)
+    assert not same(x, y[:2], x)
+
+
 def test_modes_and_subclasses():
     class Loud(torch.Tensor):
         @classmethod

@@ -114,3 +114,13 @@ def test_a_held_copy_of_a_computed_weight_is_written_again_after_training():
     torch.optim.SGD(layer.parameters(), 0.1).step()
     w["weight"] = held
     torch.testing.assert_close(layer.weight, held.clone())
+
+
+def test_a_tensor_held_since_before_its_name_was_untied_leaves_the_other_name_alone():
+    model, x = nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False)), torch.ones(2)
+    model[1].weight = model[0].weight
+    held, before = rt.weights(model)["1.weight"], model[0](x)
+    model[1].weight = nn.Parameter(model[0].weight.detach().clone())
+    held.mul_(2)
+    assert torch.equal(model[1](x), 2 * before)
+    assert torch.equal(model[0](x), before)

@@ -326,3 +326,11 @@ def test_a_trial_restores_the_keys_of_a_parameter_dict():
     with unchanged(parameters), rt.trial(parameters):
         parameters["b"] = parameters.pop("a")
     assert list(parameters) == ["a"]
+
+
+def test_a_trial_of_a_region_restores_a_computed_weight_whose_raw_tensor_is_tied():
+    model = nn.Sequential(nn.Linear(3, 3), nn.utils.weight_norm(nn.Linear(3, 3)))
+    model[0].weight = model[1].weight_v
+    rt.weights(model)["1.weight_g"] *= 2
+    with unchanged(model), rt.trial(rt.weights(model).each["*.weight"].at[0]) as w:
+        w.each["1.weight"] += 1

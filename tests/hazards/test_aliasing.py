@@ -6,6 +6,7 @@ import torch
 from helpers import Tied, mlp, refused, unchanged
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
+from torch.nn.utils import prune
 
 import retouch as rt
 
@@ -185,3 +186,14 @@ def test_a_sparse_tensor_is_refused_but_restored():
         w *= 2
         model.graph.mul_(3)
     w[...] = rt.snapshot(model)
+
+
+def test_a_pruned_head_does_not_silently_follow_its_table_away_from_the_value_it_was_given():
+    model = Tied()
+    prune.l1_unstructured(model.head, "weight", 0.5)
+    w, saved = rt.weights(model), rt.snapshot(model)
+    with refused(model, "shared memory"):
+        w.each["*.weight"] = {"emb.weight": torch.ones(7, 4), "head.weight": saved["head.weight"]}
+    saved.each["emb.weight"] *= 2
+    with refused(model, "shared memory"):
+        w[...] = saved

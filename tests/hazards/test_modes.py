@@ -118,3 +118,16 @@ def test_a_write_keeps_the_parameter_in_its_optimizer_with_its_momentum():
     optimizer.zero_grad(set_to_none=False)
     optimizer.step()
     assert layer.weight.item() == -0.5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cast"), [(torch.half, torch.bfloat16), (torch.bfloat16, torch.half)]
+)
+def test_autocast_to_the_other_16_bit_dtype_does_not_stop_a_write(dtype, cast):
+    model, x = mlp().to(dtype), torch.ones(4, dtype=dtype)
+    fused = nn.Linear(4, 2, bias=False, dtype=dtype)
+    with torch.autocast("cpu", cast):
+        rt.weights(model)[...] *= 0
+        rt.load(fused, {"a": x[None], "b": 2 * x[None]}, rename={("a", "b"): "weight"})
+    assert not model(x).any()
+    assert fused(x).tolist() == [4, 8]

@@ -289,3 +289,18 @@ def test_a_layer_without_outputs_gains_inputs():
     layer.weight, layer.bias = nn.Parameter(torch.ones(0, 2)), None
     rt.resize(layer, {"weight": (None, 3)})
     assert layer(torch.ones(3)).shape == (0,)
+
+
+def test_a_headless_model_of_your_own_keeps_its_config_true(tmp_path):
+    class Own(tf.PreTrainedModel):
+        config_class = tf.BertConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.embed_tokens = nn.Embedding(config.vocab_size, 2)
+            self.post_init()
+
+    model = Own(tf.BertConfig(vocab_size=5))
+    rt.resize(model, {"embed_tokens.weight": 7})
+    rt.save(model, tmp_path)
+    assert torch.equal(Own.from_pretrained(tmp_path).embed_tokens.weight, model.embed_tokens.weight)

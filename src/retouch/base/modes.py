@@ -1,8 +1,9 @@
-"""Runs a module in eval mode, and gives each of its parts its own mode back."""
+"""Sets eval mode and autocast aside for a while."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import torch
 from torch import nn
 
 
@@ -17,3 +18,9 @@ def evaluating(root: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Autocast narrows products, and its `cat` and `stack` raise on the other 16-bit dtype."""
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()

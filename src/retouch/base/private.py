@@ -5,6 +5,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -59,8 +60,18 @@ without_subclass_dispatch: Callable[[], Any] = torch._C.DisableTorchFunctionSubc
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test, run in C++, that tensors have these dtypes, devices, shapes and strides."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    made = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return made.check  # type: ignore[no-any-return]
+    # The guard fails whenever it meets an object twice, as it would for every tied weight.
+    seen: dict[int, int] = {}
+    firsts = [seen.setdefault(id(tensor), n) for n, tensor in enumerate(tensors)]
+    distinct = [first == n for n, first in enumerate(firsts)]
+    made = guards(*compress(tensors, distinct), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = made.check
+    repeats = [(n, first) for n, first in enumerate(firsts) if n != first]
+
+    def check_once(*now: Tensor) -> bool:
+        return all(now[n] is now[first] for n, first in repeats) and check(*compress(now, distinct))
+
+    return check_once if repeats else check
 
 
 def forget_cached_parametrization(module: nn.Module, attribute: str) -> None:

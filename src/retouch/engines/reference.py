@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from retouch.base import private
+from retouch.base.modes import without_autocast
 from retouch.engines import devices
 from retouch.engines.expression import Constant, Expression, evaluate, part
 from retouch.engines.noise import Stream
@@ -116,7 +117,7 @@ def _write_packed(targets: Sequence[Value], values: Sequence[Expression]) -> Non
         return private.flatten([_tensor(value.operands[i]) for value in values])
 
     into = list(map(_tensor, targets))
-    with torch.inference_mode():
+    with torch.inference_mode(), without_autocast(into[0].device):
         flat = evaluate(values[0].program, operand, into[0].device).to(into[0].dtype)
         flat = flat.expand(sum(tensor.numel() for tensor in into)).contiguous()
         private.foreach_copy(into, private.unflatten(flat, into), False)

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from retouch.base.modes import without_autocast
 from retouch.engines.expression import Expression, evaluate
 from retouch.formula.dtypes import typed
 from retouch.stores.values import Value, boxes
@@ -25,7 +26,8 @@ def lost_to_rounding(target: Value, value: Value) -> tuple[float, float] | None:
     @cache
     def sample(source: Value) -> Tensor:
         ready = source.ready()
-        return torch.cat([ready.piece(box) for box in places]) if source.shape else ready.load()
+        with without_autocast(ready.device):
+            return torch.cat([ready.piece(box) for box in places]) if source.shape else ready.load()
 
     dtypes = tuple(operand.dtype for operand in value.operands)
     exact = typed(value.program.steps, dtypes, value.device.type != "mps")

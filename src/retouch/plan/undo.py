@@ -86,9 +86,9 @@ class Saved:
                 memory = Memory(leaf.memory.load())
                 if isinstance(leaf, Plain):
                     self._held.append((leaf, memory, leaf.held.requires_grad))
-                self._parts.setdefault(
-                    memory.identity, (leaf, memory, index if leaf is slot else None)
-                )
+                # A raw tensor is needed whole, even if a tied name asks only for a region of it.
+                part = index if leaf is slot else None
+                self._parts.setdefault((memory.identity, part is None), (leaf, memory, part))
 
     def _live(self) -> list[Value]:
         plain = [region(slot.name, memory, index) for slot, memory, index in self._parts.values()]

@@ -169,6 +169,10 @@ class Write:
         self.read_values = True
         new = staged(Job(slot, slot.value, whole))
         if not disagree(new, slot.source(), new):
+            # It must also stay as it is, so another name must not change the memory behind it.
+            for raw in slot.leaves():
+                if raw.name in self.listing.sharing:
+                    self._add(raw, raw.source(), None)
             return
         try:
             for raw, tensor in slot.lower(new.tensor, self.strict):

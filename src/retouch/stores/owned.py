@@ -20,7 +20,7 @@ class Copied(Slot):
         super().__init__(like.name, value, like.buffer)
         self.memory = value if isinstance(value, Memory) else None
         self.share = value.share if isinstance(value, Shard) else None
-        self._checksum = 0
+        self._checksums: list[int] = []
         self.persistent, self.hidden = like.persistent, like.hidden
         self.parent_name = like.parent_name
         self._key, self._owner_type = like.key, like.owner_type
@@ -50,11 +50,15 @@ class Copied(Slot):
 
     def seal(self) -> None:
         """Note the value that the raw tensors stand for."""
-        self._checksum = _checksum(self.value)
+        self._checksums = self._read_checksums()
 
     def raws_hold(self) -> bool:
         """Once the value is edited, by any means, the raw tensors no longer describe it."""
-        return bool(self.raws) and self._checksum == _checksum(self.value)
+        return bool(self.raws) and self._checksums == self._read_checksums()
+
+    def _read_checksums(self) -> list[int]:
+        # A raw tensor changes too, when a name that is tied to it is edited.
+        return [_checksum(slot.value) for slot in (self, *self.leaves())]
 
 
 def _checksum(value: Value) -> int:

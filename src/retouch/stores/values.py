@@ -162,6 +162,8 @@ class Flat(Value):
         """Read the run that covers a box, in halves where most of it would be skipped."""
         import torch
 
+        from retouch.base.modes import without_autocast
+
         shape = box_shape(box)
         strides = [s.step * n for s, n in zip(box, index_strides(self.shape), strict=True)]
         if 0 in shape:
@@ -172,7 +174,9 @@ class Flat(Value):
             start, stop, step = box[axis].start, box[axis].stop, box[axis].step
             middle = start + shape[axis] // 2 * step
             halves = slice(start, middle, step), slice(middle, stop, step)
-            return torch.cat([self.piece((*box[:axis], h, *box[axis + 1 :])) for h in halves], axis)
+            parts = [self.piece((*box[:axis], h, *box[axis + 1 :])) for h in halves]
+            with without_autocast(self.device):
+                return torch.cat(parts, axis)
         first = box_start(box, self.shape)
         return self.run(first, first + span).as_strided(shape, strides).contiguous()
 
@@ -198,10 +202,16 @@ class Lazy(Value):
 
     def piece(self, box: Box) -> Tensor:
         """Compute everything and keep the box."""
-        return self.compute()[box]
+        return self._computed()[box]
 
     def ready(self) -> Value:
         """The computed tensor."""
         from retouch.stores.memory import Memory
 
-        return Memory(self.compute())
+        return Memory(self._computed())
+
+    def _computed(self) -> Tensor:
+        from retouch.base.modes import without_autocast
+
+        with without_autocast((self._inputs[0] if self._inputs else self).device):
+            return self.compute()

@@ -11,7 +11,7 @@ from retouch.base.errors import Problems, RetouchValueError
 from retouch.base.names import quote
 from retouch.plan.assignment import widened
 from retouch.plan.write import Entry, Write
-from retouch.stores.memory import Memory, empty, layout_of, span
+from retouch.stores.memory import Memory, Ranges, empty, layout_of, span
 from retouch.stores.regions import Index
 from retouch.stores.shards import gathered
 from retouch.stores.slot import Slot
@@ -73,7 +73,8 @@ def on_copies(
                     entries[key] = handle, Entry(slot, _current(handle, part), handle.view.index)
                 whole = entries[key][1].value.load()
                 copies.append(handle.like(whole, part))
-                shown.append((handle, whole))
+                if not _is_anothers(handle):
+                    shown.append((handle, whole))
         with torch.no_grad():
             result = run(copies)
         writes = [_checked(*pair) for pair in entries.values()]
@@ -85,6 +86,12 @@ def on_copies(
     for handle, _ in targets:
         handle.wrote()
     return result
+
+
+def _is_anothers(handle: Handle) -> bool:
+    """Whether the memory that the handle's name has left is still in use, as by a former tie."""
+    slots = handle.view.store.listing().all.values() if handle.live else ()
+    return Ranges([slot.memory for slot in slots if slot.memory]).overlaps(Memory(handle.tensor))
 
 
 def _current(handle: Handle, part: Tensor) -> Memory:

@@ -134,7 +134,7 @@ def vocabulary_of(slot: Slot) -> tuple[Any, Any, Any] | None:
         if "config" in vars(model) and hasattr(model, "get_output_embeddings"):
             with suppress(NotImplementedError):
                 ends = model.get_input_embeddings(), model.get_output_embeddings()
-                if isinstance(ends[0], nn.Embedding) and ends[1] and slot.site.module in ends:
+                if isinstance(ends[0], nn.Embedding) and slot.site.module in ends:
                     return model, *ends
         site = site.parent
     return None
