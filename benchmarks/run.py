@@ -12,6 +12,7 @@ import commands
 import costs
 import in_memory
 import linting
+import scaling
 import sharded
 import torch
 
@@ -40,7 +41,7 @@ def main():
     torch.set_num_threads(THREADS)
     tables = {"machine": machine()}
     with tempfile.TemporaryDirectory() as folder:
-        for part in in_memory, costs, commands, linting, sharded, accelerator:
+        for part in in_memory, costs, commands, linting, scaling, sharded, accelerator:
             tables |= part.tables(
                 Path(folder), lambda name: not arguments.only or name in arguments.only
             )

@@ -175,3 +175,11 @@ def test_what_fsdp_has_gathered(process_group):
     old = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
     assert private.is_flattened(*old.parameters())
     assert not private.is_flattened(shard)
+
+
+def test_the_count_of_autograd_nodes():
+    x, before = torch.ones(1, requires_grad=True), private.graphs_made()
+    assert x.detach() * 2
+    assert private.graphs_made() == before
+    assert x * 2
+    assert private.graphs_made() > before

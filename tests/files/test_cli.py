@@ -278,7 +278,7 @@ def test_long_work_shows_progress_on_a_terminal(cli):
     code = """
 import torch, retouch as rt, retouch.base.progress as progress
 progress.PATIENCE = 0
-rt.load(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), adapt=rt.adapt.transpose())
+rt.load(torch.nn.Linear(2, 2), {"weight": torch.ones(2, 2).half(), "bias": torch.ones(2)})
 """
     subprocess.run(
         [sys.executable, "-c", code], stderr=theirs, env=os.environ | {"TERM": "xterm"}, check=True

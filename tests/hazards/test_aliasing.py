@@ -197,3 +197,14 @@ def test_a_pruned_head_does_not_silently_follow_its_table_away_from_the_value_it
     saved.each["emb.weight"] *= 2
     with refused(model, "shared memory"):
         w[...] = saved
+
+
+def test_a_write_by_name_notices_a_tie_made_since_the_last_one():
+    model = mlp(4, 4, 4)
+    w = rt.weights(model)
+    w["0.weight"] = 1
+    model[2].weight.data = model[0].weight.data
+    loss = model[2](torch.ones(4, requires_grad=True)).sum()
+    w["0.weight"] = 2
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()

@@ -194,3 +194,11 @@ def test_a_table_of_a_square_and_one_rows_is_a_grid_only_beside_a_patch_layer():
     for model in text, vision:
         expected = torch.cat([table[:1], grid.reshape(2, 16).T])
         torch.testing.assert_close(model.positions(torch.arange(17)), expected)
+
+
+def test_a_transpose_after_an_overlap_turns_the_kept_values_too():
+    layer, source = nn.Linear(5, 5, bias=False), torch.randn(3, 2)
+    expected = layer.weight.detach().clone()
+    expected[:3, :2] = source
+    rt.load(layer, {"weight": source}, adapt=[rt.adapt.overlap(), rt.adapt.transpose()])
+    assert layer(torch.eye(5)).equal(expected)

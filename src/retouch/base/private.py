@@ -54,6 +54,9 @@ flatten: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tens
 unflatten: Callable[[Tensor, Sequence[Tensor]], list[Tensor]] = (
     torch._utils._unflatten_dense_tensors
 )
+graphs_made: Callable[[], int] = (
+    torch._C._autograd._get_sequence_nr
+)  # grows with each autograd node
 without_subclass_dispatch: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 
 

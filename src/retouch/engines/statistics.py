@@ -122,7 +122,11 @@ def limits(dtype: torch.dtype) -> tuple[float, float]:
 
 def within_limits(pairs: Sequence[tuple[Value, torch.dtype]]) -> list[bool]:
     """For each float value, whether it is finite and inside a dtype's range."""
-    ends = [[devices.noted(torch.stack(x.aminmax())) for x in pieces(value)] for value, _ in pairs]
+    # Widened first, since autocast's `stack` refuses the other 16-bit dtype.
+    ends = [
+        [devices.noted(torch.stack([wide(e) for e in x.aminmax()])) for x in pieces(value)]
+        for value, _ in pairs
+    ]
     numbers = iter(devices.fetch([end for found in ends for end in found]))
     sure = []
     for found, (_, dtype) in zip(ends, pairs, strict=True):

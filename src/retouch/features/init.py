@@ -23,7 +23,7 @@ from retouch.plan.binding import Binder, result_value
 from retouch.plan.collective import writing
 from retouch.plan.view import View
 from retouch.plan.write import Entry, Write
-from retouch.stores.memory import Memory, Ranges
+from retouch.stores.memory import Memory, Ranges, empty
 from retouch.stores.regions import region
 from retouch.stores.shards import gathered, shared_like
 from retouch.stores.values import Value
@@ -140,7 +140,7 @@ def _call(function: Callable[[Tensor], Any], old: Value, seed: int | None, name:
     """Run a function on a copy; with a seed, on generators that are put back afterwards."""
     with torch.inference_mode(False), torch.no_grad():
         old = old.ready()
-        copy = old.load().clone(memory_format=torch.contiguous_format)
+        copy = empty((old.shape, old.dtype, old.device, None)).copy_(old.load())
         with (
             as_on_first_rank(copy.device)
             if seed is None

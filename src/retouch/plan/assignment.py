@@ -7,11 +7,11 @@ from typing import NamedTuple
 from retouch.base import private, ranks
 from retouch.base.errors import Problems, RetouchValueError
 from retouch.engines.expression import Constant
-from retouch.formula.nodes import Const, Given, Map, Program, Ref, Stat
+from retouch.formula.nodes import Const, Given, Map, Noise, Program, Ref, Stat
 from retouch.plan.alignment import Alignment
 from retouch.plan.binding import Binder, weights_of
 from retouch.plan.collective import writing
-from retouch.plan.view import View
+from retouch.plan.view import View, listing_for
 from retouch.plan.write import Prepared, Write, observer
 from retouch.stores.memory import Memory, is_dense
 from retouch.stores.slot import Slot
@@ -32,8 +32,8 @@ def assign(target: View, program: Program, *, strict: bool = False) -> None:
 
 
 def _assign(target: View, program: Program, strict: bool) -> None:
-    listing = target.store.listing()
-    known = {target.store: listing}
+    known = _listings(target, program)
+    listing = known[target.store]
     key, numbers = _fingerprint(target, known, program)
     if plan := listing.plans.get(key):
         for constant, number in zip(plan.constants, numbers, strict=True):
@@ -52,6 +52,19 @@ def _assign(target: View, program: Program, strict: bool) -> None:
             listing.plans.clear()
         constants = [*binder.constants.values(), *(weight for _, weight in binder.mean)]
         listing.plans[key] = _Remembered(prepared, constants)  # type: ignore[arg-type]
+
+
+def _listings(target: View, program: Program) -> dict[Store, Listing]:
+    """Those that are known to hold for the target's names."""
+    # Noise goes by a tensor's first name, which a tie anywhere in the model may change.
+    noisy = any(isinstance(node, Noise) for node in program.everything)
+    if noisy or target.names is None or any(ref.view.store.of_gradients for ref in program.refs):
+        return {target.store: target.store.listing()}
+    own = target.listing()
+    alone = own.sharing.keys().isdisjoint(target.names) and all(s.memory for s in target.slots(own))
+    names = target.names if alone else None  # else operands are looked up by other names too
+    others = {ref.view.store for ref in program.refs} - {target.store}
+    return {target.store: own} | {store: listing_for(store, names) for store in others}
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from retouch.formula.dtypes import typed
 from retouch.formula.means import mean_steps, mean_weights
 from retouch.formula.nodes import Const, Given, Map, Node, Noise, Program, Ref, Stat, Steps
 from retouch.stores.mapping import loose_slot
-from retouch.stores.memory import Memory
+from retouch.stores.memory import Memory, copied
 from retouch.stores.regions import Index, region
 from retouch.stores.shards import gathered, shared_like, sharewise
 from retouch.stores.slot import Slot
@@ -197,7 +197,7 @@ class _Binding:
                 else self.value(p)
                 for p in node.programs
             ]
-            tensors = [gathered(value).load().clone() for value in copies]
+            tensors = [copied(gathered(value).load()) for value in copies]
             with as_on_first_rank(self.like.device):
                 result = node.function(*tensors)
             value = self.scalar(result_value(result, f"rt.map's function, for {self.name},"))
@@ -214,4 +214,4 @@ def result_value(result: object, who: str) -> Value:
         raise RetouchTypeError(
             f"nothing was written: {who} returned {type(result).__name__}; return the new tensor."
         )
-    return Memory(gathered(loose_slot("the result", result).source()).load().clone())
+    return Memory(copied(gathered(loose_slot("the result", result).source()).load()))

@@ -45,7 +45,7 @@ class Saved:
     ) -> None:
         """The copies go to `device`, or else stay beside their tensors."""
         self.store, self._device = (store := part.store), device
-        listing = store.listing()
+        listing = part.listing()
         # Else the modules would be remembered with parameters that FSDP is about to free.
         if ranks.running() and reshard(
             leaf for slot in part.slots(listing) for leaf in slot.holders()

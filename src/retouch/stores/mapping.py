@@ -1,6 +1,6 @@
 """Tensors in a mapping or a list, written in place."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import is_
 from typing import Any
 
@@ -76,8 +76,16 @@ class MappingStore(Store):
             self._unmoved = unmoved(plain) if len(plain) == len(slots) else None
         return self._listing
 
+    def last_listing(self, names: Iterable[str]) -> Listing | None:
+        """Look the keys up directly."""
+        if not (self._unmoved and isinstance(self.container, dict)):
+            return None
+        pairs = ((self._listing.all.get(name), self.container.get(name)) for name in names)
+        same = (isinstance(slot, Plain) and slot.is_still(value) for slot, value in pairs)
+        return self._listing if all(same) else None
+
     def find(self, name: str) -> Slot | None:
-        """Look a key up directly, so that a loop over names stays linear."""
+        """A key's tensor needs no listing, which other entries could make fail."""
         value = self.container.get(name) if isinstance(self.container, dict) else None
         return loose_slot(name, value) if isinstance(value, Tensor) else super().find(name)
 

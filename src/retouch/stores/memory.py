@@ -145,6 +145,11 @@ def empty(layout: Layout) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def copied(tensor: Tensor) -> Tensor:
+    """`tensor.clone()` as an ordinary tensor, in memory that is cheaper to fill."""
+    return empty(layout_of(Memory(tensor))).copy_(tensor.detach())
+
+
 def new_bytes(nbytes: int) -> Tensor:
     """Aligned CPU memory. NumPy asks for huge pages, which makes first writes far cheaper."""
     block = np.empty(nbytes + 64, np.uint8)

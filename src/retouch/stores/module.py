@@ -1,6 +1,6 @@
 """The tensors of an `nn.Module`, found afresh whenever the module has changed."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -58,10 +58,10 @@ class ModuleStore(Store):
             scan = self._scan = _Scan(self.module)
         return scan.listing
 
-    def find(self, name: str) -> Slot | None:
-        """Check only the way to one tensor, so that a loop over names stays linear."""
-        slot = self._scan.listing.all.get(name) if self._scan and self._scan.stable else None
-        return slot if isinstance(slot, Plain) and _in_place(slot) else super().find(name)
+    def last_listing(self, names: Iterable[str]) -> Listing | None:
+        """Check only the way to each tensor."""
+        last = self._scan.listing if self._scan and self._scan.stable else None
+        return last if last and all(_in_place(last.all.get(name)) for name in names) else None
 
     def bindings(self, slots: Sequence[Slot] | None) -> Callable[[], None]:
         """Note the modules' structure around these slots."""
@@ -88,18 +88,17 @@ class ModuleStore(Store):
         }
 
 
-def _in_place(slot: Plain) -> bool:
-    site = slot.site
-    if site is None:
+def _in_place(slot: Slot | None) -> bool:
+    if not isinstance(slot, Plain) or (site := slot.site) is None:
         return False
     holder = private.buffers_of if slot.buffer else private.parameters_of
-    if holder(site.module).get(slot.attribute) is not slot.held:
+    if not slot.is_still(holder(site.module).get(slot.attribute)):
         return False
     while site.parent:
         if private.children_of(site.parent.module).get(site.child) is not site.module:
             return False
         site = site.parent
-    return Memory(slot.held).identity == slot.memory.identity
+    return True
 
 
 class _Scan:

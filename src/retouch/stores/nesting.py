@@ -11,10 +11,11 @@ from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.stores.files.standins import StandIn, as_array
 from retouch.stores.mapping import MAX_DEPTH
+from retouch.stores.values import Value
 
 MAX_ENTRIES = 2_000_000  # a pickle can name one container many times over
 
-_ARRAYS = Tensor, np.ndarray
+_ARRAYS = Tensor, np.ndarray, Value
 State = dict[str, Any]  # tensors, arrays and extra state, by dotted name
 
 
@@ -48,7 +49,7 @@ class _Walk:
             if isinstance(array, _ARRAYS):
                 state[name] = array
                 # A stray loss, learning-rate list or generator state is not a model.
-                weighty = weighty or ("." in name or (array.ndim > 0 and _is_float(array)))
+                weighty = weighty or ("." in name or (len(array.shape) > 0 and _is_float(array)))
             elif name.endswith(private.EXTRA_STATE) or private.PACKED in name:
                 state[name] = child
             elif isinstance(child, int | float | str) and private.versions_in(item):

@@ -88,10 +88,14 @@ class SnapshotStore(Store):
                 self.replace([])
         return self._listing
 
-    def find(self, name: str) -> Slot | None:
-        """Check one tensor only, so that a loop over names stays linear."""
-        slot = self._listing.find(name)
-        return super().find(name) if slot and slot.memory and slot.memory.has_moved() else slot
+    def last_listing(self, names: Iterable[str]) -> Listing | None:
+        """Check only these tensors."""
+        slots = map(self._listing.find, names)
+        return (
+            self._listing
+            if all(s and not (s.memory and s.memory.has_moved()) for s in slots)
+            else None
+        )
 
     def metadata(self) -> dict[str, str]:
         """The source's."""
@@ -103,19 +107,18 @@ class SnapshotStore(Store):
 
     def widen(self, slots: Sequence[Slot]) -> Callable[[], None] | None:
         """Move 16-bit tensors to float32, where small updates are not rounded away."""
-        listing = self.listing()
         narrow = [
             s for s in slots if s.value.dtype.is_floating_point and s.value.dtype.itemsize < 4
         ]
-        wider = []
+        if not narrow:
+            return None
+        listing, wider = self.listing(), []
         for slot in listing.distinct(narrow):
             old = local(slot.value)
             copy = in_place_of(
                 slot.value, Memory(empty(layout_of(old, torch.float32)).copy_(old.load()))
             )
             wider += [Copied(tied, copy) for tied in listing.tied(slot)]
-        if not wider:
-            return None
         undo = self.bindings(None)
         self.replace(wider)
         return undo

@@ -31,6 +31,7 @@ class Listing:
                 self.all[raw.name] = raw
         self.listed = [slot for slot in self.all.values() if not slot.hidden]
         self.serial = next(_serials)
+        self.checked_at = -1  # autograd's count of nodes when all of it was last found true
         self.facts: dict[str, frozenset[str]] = {}  # what higher layers worked out about it
         self.plans: dict[Hashable, Any] = {}  # prepared writes, which die with the listing
 
@@ -136,6 +137,10 @@ class Store:
         """The slots as they are now."""
         return self._listing
 
+    def last_listing(self, names: Iterable[str]) -> Listing | None:
+        """The listing made last, if it is quick to see that these slots of it are still true."""
+        return None
+
     def serial(self, known: dict[Store, Listing]) -> int:
         """A number that changes whenever the listing does. `known` holds listings just made."""
         if self not in known:
@@ -143,8 +148,8 @@ class Store:
         return known[self].serial
 
     def find(self, name: str) -> Slot | None:
-        """One slot as it is now."""
-        return self.listing().find(name)
+        """One slot as it is now, checked alone so that a loop over names stays linear."""
+        return (self.last_listing([name]) or self.listing()).find(name)
 
     def replace(self, slots: Iterable[Slot]) -> None:
         """Put other slots under some names. For stores that own their listing."""

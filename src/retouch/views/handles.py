@@ -10,7 +10,7 @@ from retouch.base.names import quote
 from retouch.engines.distance import differing
 from retouch.engines.expression import rounded
 from retouch.plan.history import Watch
-from retouch.plan.view import View
+from retouch.plan.view import View, listing_for
 from retouch.stores.memory import Memory, memories_in
 from retouch.stores.regions import region
 from retouch.stores.shards import gathered
@@ -94,7 +94,7 @@ def keep_replaced(view: View, slot: Slot) -> Callable[[], None]:
 
     Call the result once the assignment has landed.
     """
-    names = [tied.name for tied in view.store.listing().tied(slot)]
+    names = [tied.name for tied in listing_for(view.store, [slot.name]).tied(slot)]
     held = [h for name in names for h in _live.get((view.origin, name), ()) if not h.replaced]
     copies = [(handle, handle.tensor.clone()) for handle in held]
 

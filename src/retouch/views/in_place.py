@@ -11,7 +11,7 @@ from retouch.base.errors import Problems, RetouchValueError
 from retouch.base.names import quote
 from retouch.plan.assignment import widened
 from retouch.plan.write import Entry, Write
-from retouch.stores.memory import Memory, Ranges, empty, layout_of, span
+from retouch.stores.memory import Memory, Ranges, copied, empty, span
 from retouch.stores.regions import Index
 from retouch.stores.shards import gathered
 from retouch.stores.slot import Slot
@@ -33,7 +33,7 @@ class _Part(Slot):
 def _checked(handle: Handle, entry: Entry, whole_floats: bool = False) -> Write:
     store = handle.view.store
     write = Write(
-        store, store.listing(), [entry], Problems(), strict=True, whole_floats=whole_floats
+        store, handle.view.listing(), [entry], Problems(), strict=True, whole_floats=whole_floats
     )
     write.check()
     return write
@@ -61,11 +61,11 @@ def on_copies(
     first = targets[0][0].view
     entries: dict[Hashable, tuple[Handle, Entry]] = {}
     copies, shown = [], []
-    with widened(first, first.store.listing(), arithmetic):
+    with widened(first, first.listing(), arithmetic):
         for handle, part in targets:
             slot = handle.slot()
             if handle.is_memory_of(slot):
-                copies.append(empty(layout_of(Memory(part))).copy_(part))
+                copies.append(copied(part))
                 entries[len(copies)] = handle, Entry(_Part(slot, part), Memory(copies[-1]))
             else:  # the handle is a copy, so the whole of the current value takes the edit
                 key = handle.view.origin, handle.name, handle.view.index

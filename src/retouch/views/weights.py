@@ -13,7 +13,7 @@ from retouch.formula.nodes import Node, Program, Ref
 from retouch.plan.assignment import assign
 from retouch.plan.collective import writing
 from retouch.plan.history import Watch
-from retouch.plan.view import View
+from retouch.plan.view import View, listing_for
 from retouch.stores.gradients import GradientStore
 from retouch.stores.opening import open_store
 from retouch.stores.regions import Index, region
@@ -211,9 +211,11 @@ def _was_picked(value: object, view: View, key: object) -> bool:
 
 def select(view: View, selector: Selector, listing: Listing | None = None) -> View:
     """The part of a view that a selector matches. `listing` is one just made."""
+    if isinstance(selector, str):
+        listing = listing or listing_for(view.store, [selector])
+        if view.has(slot := listing.find(selector)) and slot:
+            return View(view.store, (slot.name,), view.index)
     listing = listing or view.store.listing()
-    if isinstance(selector, str) and view.has(slot := listing.find(selector)) and slot:
-        return View(view.store, (slot.name,), view.index)
     raws = [slot for slot in listing.all.values() if slot.hidden and view.has(slot)]
     chosen = Chooser(view.slots(listing), raws, listing.all).select(selector)
     return View(view.store, tuple(slot.name for slot in chosen), view.index)

@@ -13,11 +13,11 @@ from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.base.seeding import as_on_first_rank
 from retouch.plan.binding import result_value
 from retouch.stores.mapping import loose_slot
-from retouch.stores.mosaic import Permuted
+from retouch.stores.mosaic import Mosaic, Permuted
 from retouch.stores.shards import gathered, shared_like
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
-from retouch.stores.values import Value
+from retouch.stores.values import Lazy, Value
 
 
 class AdaptError(RetouchValueError):
@@ -77,6 +77,9 @@ class Transpose(Adapter):
         """Swap the axes."""
         if len(source.shape) != 2:
             return source
+        if isinstance(source, Mosaic) and spot.rules.get(spot.slot.name, [self])[0] is not self:
+            # What an overlap keeps comes from the target, so read it all before writing any.
+            return Lazy(source.shape[::-1], source.dtype, lambda: source.ready().load().T, [source])
         return Permuted(source, (1, 0))
 
 

@@ -33,10 +33,10 @@ def in_folder(folder: Path) -> dict[str, bytes]:
     return found
 
 
-def of_model(model: Any) -> Callable[[], dict[str, bytes]]:
+def of_model(model: Any, architecture: str) -> Callable[[], dict[str, bytes]]:
     """Writes out the configs of a live transformers model, without holding the model."""
     configs = {name: vars(model).get(name) for name in ("config", "generation_config")}
-    architecture, dtype = type(model).__name__, getattr(model, "dtype", None)
+    dtype = getattr(model, "dtype", None)
 
     def files() -> dict[str, bytes]:
         found = {k: copy.deepcopy(c) for k, c in configs.items() if hasattr(c, "to_json_string")}

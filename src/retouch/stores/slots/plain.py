@@ -35,6 +35,10 @@ class Plain(Slot):
         self.buffer = buffer
         self.held = tensor  # the object that the module or mapping holds
 
+    def is_still(self, tensor: object) -> bool:
+        """Whether `tensor` is the object of this slot, with the memory that it had."""
+        return tensor is self.held and Memory(self.held).identity == self.memory.identity
+
     def peek(self) -> Tensor:
         """The object itself, so that a predicate can ask for `requires_grad`."""
         return self.held

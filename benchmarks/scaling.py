@@ -1,0 +1,128 @@
+"""Every public function and command at a usual size, and at ten times the tensors or the bytes."""
+
+import contextlib
+import copy
+import io
+import shutil
+
+import torch
+from timing import markdown, median, ms
+from torch import nn
+from torch.distributed import checkpoint
+
+import retouch as rt
+from retouch.cli.main import run
+
+SIZES = (200, 8), (2000, 8), (20, 1000), (20, 3163)  # layers, and their width
+
+
+def stack(layers, width):
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+    rt.init(model, {"*": rt.normal(std=width**-0.5)}, device="cpu")
+    return model
+
+
+def calls(folder, layers, width):
+    model, other, wider = stack(layers, width), stack(layers, width), stack(layers, width + 1)
+    w, x = rt.weights(model), torch.randn(4, width)
+    a, b, out = folder / "a.safetensors", folder / "b.safetensors", folder / "out.safetensors"
+    for source, path in (model, a), (other, b), (other, folder / "b.pt"):
+        rt.save(source, path)
+    checkpoint.save(other.state_dict(), checkpoint_id=folder / "dcp", no_dist=True)
+    code = "".join(f"def f{n}(model):\n    model.weight.data.mul_(2)\n" for n in range(layers))
+    (folder / "code.py").write_text(f"import torch\n{code}")
+    optimizer, twin = torch.optim.SGD(model.parameters()), copy.deepcopy(model)
+    grow = rt.adapt.overlap()
+
+    def assign(value, selection=w):
+        return lambda: selection.__setitem__(..., value())
+
+    def by_name():
+        for name in w:
+            w[name] = 0.01
+
+    def in_place():
+        for name in w:
+            w[name] *= 1.0
+
+    def each_name():
+        for name in w:
+            w.each[name] *= 1.0
+
+    def trial():
+        with rt.trial(model):
+            w[...] += 1
+
+    def resize():
+        for size in width + 1, width:
+            rt.resize(twin, {"*.weight": (size, size)})
+
+    def fresh(function):
+        return lambda: (function(), out.unlink())
+
+    def command(*words):
+        def call():
+            with contextlib.redirect_stdout(io.StringIO()):
+                assert run([*map(str, words)]) < 2
+
+        return fresh(call) if out in words else call
+
+    yield "`rt.compare`", lambda: rt.compare(model, twin, x)
+    yield "`rt.load(example=)`", lambda: rt.load(twin, model, example=x)
+    yield from {
+        "`print(rt.weights(model))`": lambda: repr(rt.weights(model)),
+        "`w[name] = x` for each name": by_name,
+        "`w[name] *= x` for each name": in_place,
+        "`w.each[name] *= x` for each name": each_name,
+        "`rt.where`, `rt.normal`, `rt.uniform`": assign(
+            lambda: rt.where(w > 0, rt.normal(), rt.uniform(0, 1))
+        ),
+        "`.at[...]`": assign(lambda: 0.5 * w.at[::2], w.at[::2]),
+        "`.std()`": assign(lambda: w / w.std()),
+        "`.quantile()`": assign(lambda: w - w.quantile(0.5)),
+        "`rt.map`": assign(lambda: rt.map(torch.tanh, w)),
+        "`rt.snapshot`": lambda: rt.snapshot(model),
+        "`rt.trial`": trial,
+        "`rt.diff`": lambda: rt.diff(model, other),
+        "`rt.init`": lambda: rt.init(model, {"*.weight": nn.init.ones_, "*.bias": 0}, seed=0),
+        "`rt.fit`": lambda: rt.fit(b, model),
+        "`rt.load`, safetensors": lambda: rt.load(model, b),
+        "`rt.load`, `torch.save`": lambda: rt.load(model, folder / "b.pt"),
+        "`rt.load`, distributed checkpoint": lambda: rt.load(model, folder / "dcp"),
+        "`rt.load`, `transpose`": lambda: rt.load(model, b, adapt=rt.adapt.transpose()),
+        "`rt.load`, `overlap`": lambda: rt.load(wider, b, adapt=grow),
+        "`rt.save`": fresh(lambda: rt.save(model, out)),
+        "`rt.resize`, up and down": resize,
+        "`rt.freeze`": lambda: rt.freeze(w.at[:4], optimizer).remove(),
+        "`rt.sweep`": lambda: rt.sweep(model, lambda: 0, lambda part, *_: part * 2),
+        "`rt.explain`": lambda: rt.explain(model[-1].weight.clone(), model),
+        "`rt.audit`": lambda: rt.audit(model, optimizer),
+        "`retouch show`": command("show", a),
+        "`retouch show --stats`": command("show", a, "--stats"),
+        "`retouch diff`": command("diff", a, b),
+        "`retouch edit`": command("edit", a, "-o", out, "--set", "*.weight *= 2"),
+        "`retouch merge`": command("merge", a, b, "-o", out),
+        "`retouch fit`": command("fit", a, b, "-o", out),
+        "`retouch lint`": command("lint", folder / "code.py"),
+    }.items()
+
+
+def tables(folder, wanted):
+    if not wanted("scaling"):
+        return {}
+    times = {}
+    for size in SIZES:
+        (place := folder / "scaling").mkdir()
+        for label, call in calls(place, *size):
+            times.setdefault(label, []).append(median(call, 3))
+        shutil.rmtree(place)
+    rows = [
+        [label, ms(few), f"{many / few:.1f}", ms(small), f"{large / small:.1f}"]
+        for label, (few, many, small, large) in times.items()
+    ]
+    table = markdown(
+        ["Work", "400 tensors, ms", "Factor at 4,000", "80 MB, ms", "Factor at 800 MB"], rows
+    )
+    print(table)
+    return {"scaling": table}
