@@ -72,6 +72,29 @@ def test_it_goes_on_past_a_bad_file(lint, name, content):
     assert [(p[0], p[4]) for p in lint(".")] == [(name, "RT000"), ("b.py", "RT001")]
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x = " + "a + " * 100_000 + "a",
+        "x = a" + ".b()" * 100_000,
+        "x = " + "lambda: " * 5000 + "1",
+        "if a: pass\n" + "elif a: pass\n" * 1500,
+        "if a: pass\n" + "elif a: pass\n" * 20_000,
+    ],
+    ids=range(5),
+)
+def test_deep_nesting_is_named(lint, capsys, code):
+    Path("a.py").write_text(code)
+    assert run(["lint", "a.py"]) == 1
+    assert "a.py:1:1: RT000 not checked: it is nested too deeply" in capsys.readouterr().out
+
+
+def test_one_deep_statement_does_not_hide_the_others(lint):
+    Path("a.py").write_text(f"{LOST}\n{LOST}{' + a' * 900}\n{LOOSE}")
+    assert [(p[2], p[4]) for p in lint("a.py")] == [(1, "RT001"), (2, "RT000"), (3, "RT009")]
+    assert [p[2] for p in lint("a.py", "--ignore", "RT000")] == [1, 3]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
 def test_encodings_and_line_ends(lint, encoding):
     text = f"# coding: {encoding.removesuffix('-sig')}\r\n\f\r\n{LOST}\r\n{LOST} # noqa\r\n"

@@ -1,7 +1,9 @@
 """Each rule's mistake is real, its fix works, and correct idioms stay silent."""
 
+import ast
 import copy
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -382,6 +384,42 @@ def test_exactly_the_marked_lines_are_found(code, lint):
     lines = enumerate(code.splitlines(), 2)
     marked = [(n, line[-5:]) for n, line in lines if "# RT" in line]
     assert [(f.line, f.code) for f in lint(code)] == marked
+
+
+def repeated(code, times):
+    """One function, in which code comes back as a whole, line by line, and in branches."""
+    inner = textwrap.indent(code + "\n", "  ")
+    parts = [(ast.unparse(node) + "\n") * times for node in ast.parse(code).body]
+    for body in (
+        "".join(parts),
+        f"for step in steps:\n{inner * times}",
+        f"if a:\n{inner}" * times,
+        f"if a:\n{inner * times}else:\n{inner * times}",
+    ):
+        yield "def f():\n" + textwrap.indent(body, "  ")
+    yield f"def f():\n{inner}f()\n" * times
+
+
+@pytest.mark.parametrize("code", cases(MISTAKES) + cases(CORRECT), ids=lambda c: c[:40])
+def test_ten_times_the_code_takes_ten_times_the_calls(code, lint):
+    def calls(source):
+        events, before = [], sys.gettrace()
+        sys.settrace(lambda frame, event, argument: events.append(event))
+        try:
+            findings = lint(source)
+        finally:
+            sys.settrace(before)
+        assert "RT000" not in {finding.code for finding in findings}
+        return len(events)
+
+    for few, many in zip(repeated(code, 4), repeated(code, 40), strict=True):
+        assert calls(many) < 14 * calls(few), few  # with room for binary searches
+
+
+def test_a_value_is_followed_through_thousands_of_statements(lint):
+    code = "for p in m.parameters():\n" + "    p = p * 2\n" * 2000
+    assert [(f.line, f.code) for f in lint(code)] == [(3, "RT002")]
+    assert not lint(code + "    use(p)")
 
 
 def test_weights_that_are_not_torchs(lint):

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -34,6 +34,7 @@ RULES: dict[str, Callable[[Step], Verdict | None]] = {
 }
 _CHECKED = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | Function
 _NOQA = re.compile(r"#\s*noqa\b(?:\s*:\s*((?:[A-Z]+[0-9]+[,\s]*)+))?", re.IGNORECASE)
+_noqa_in = lru_cache(maxsize=16)(_NOQA.search)  # one line may hold many statements
 _BYTES_PER_PROCESS = 1_000_000  # less is checked before another process has started
 
 
@@ -84,11 +85,11 @@ def check(paths: Sequence[Path], codes: Collection[str]) -> list[Finding]:
 def _check_file(path: Path, codes: Collection[str]) -> list[Finding]:
     source = sources.read(path)
     try:
-        found = [*_mistakes(source, codes)]
+        found = [*dict.fromkeys(_mistakes(source, codes))]
     except RecursionError:
-        found, source.failures = [], [(1, 1, "it is nested too deeply")]
+        found, source.failures = [], [(1, 1, sources.TOO_DEEP)]
     for line, column, reason in source.failures if UNREAD in codes else ():
-        found.append((line, column, UNREAD, Verdict(f"not checked: {reason}", "")))
+        found.append((line, column, UNREAD, _unread(reason)))
     findings = []
     for line, column, code, verdict in sorted(found, key=lambda item: item[:3]):
         above, cell = (
@@ -104,12 +105,26 @@ def _mistakes(
     rules = [(code, rule) for code, rule in RULES.items() if code in codes]
     for step in Scope(source.body).all_steps():
         for code, rule in rules if isinstance(node := step.node, _CHECKED) else ():
-            if (verdict := rule(step)) and not _excused(code, node, source.lines):
-                before = source.lines[node.lineno - 1].encode()[: node.col_offset]
-                yield node.lineno, len(before.decode(errors="ignore")) + 1, code, verdict
+            try:
+                verdict = rule(step)
+            except RecursionError:  # the statements around it can still be checked
+                code, verdict = UNREAD, _unread(sources.TOO_DEEP) if UNREAD in codes else None
+            if verdict and not _excused(code, node, source.lines):
+                yield node.lineno, _column(source.lines[node.lineno - 1], node), code, verdict
+
+
+def _unread(reason: str) -> Verdict:
+    return Verdict(f"not checked: {reason}", "")
+
+
+def _column(line: str, node: ast.stmt) -> int:
+    """In characters, where the parser counts bytes."""
+    if line.isascii():
+        return node.col_offset + 1
+    return len(line.encode()[: node.col_offset].decode(errors="ignore")) + 1
 
 
 def _excused(code: str, node: ast.stmt, lines: list[str]) -> bool:
     last = node.body[0].lineno - 1 if isinstance(node, Function) else node.end_lineno
-    marks = filter(None, map(_NOQA.search, lines[node.lineno - 1 : max(last or 0, node.lineno)]))
+    marks = filter(None, map(_noqa_in, lines[node.lineno - 1 : max(last or 0, node.lineno)]))
     return any(not mark[1] or code in mark[1].upper() for mark in marks)

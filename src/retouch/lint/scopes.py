@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import ast
+import sys
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
-from retouch.lint.syntax import assignments, end, is_displayed, name_of, start, text
+from retouch.lint.reads import Reads, Use, Uses
+from retouch.lint.syntax import Place, assignments, end, is_displayed, name_of, start, text
 
+T = TypeVar("T")
+Blocks = tuple[tuple[ast.stmt, str], ...]
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 _HARMLESS = {"format", "str", "repr", "len", "list", "type", "sum", "norm", "mean", "max", "min"}
@@ -22,7 +27,7 @@ class Step:
 
     node: ast.stmt
     scope: Scope
-    blocks: tuple[tuple[ast.AST, str], ...]
+    blocks: Blocks
 
     @property
     def loops(self) -> list[ast.For | ast.While]:
@@ -37,24 +42,24 @@ class Step:
             return [*definition.contexts, *getattr(definition.node, "decorator_list", ()), *found]
         return found
 
-    def excludes(self, other: Step) -> bool:
-        """Whether the two lie in different branches of one `if`."""
-        pairs = zip(self.blocks, other.blocks, strict=False)
-        return any(a is b and f != g and isinstance(a, ast.If) for (a, f), (b, g) in pairs)
+    def rival(self, other: Step) -> ast.stmt | None:
+        """Where its branch begins, if the two lie in different branches of one `if`."""
+        for (a, branch), (b, others) in zip(self.blocks, other.blocks, strict=False):
+            if a is b and branch != others and isinstance(a, ast.If):
+                return (a.body if branch == "body" else a.orelse)[0]
+        return None
 
 
-@dataclass(slots=True)
-class Use:
-    """One read of a name."""
+def count_above(found: Sequence[tuple[Step, T]], place: Place) -> int:
+    """How many entries, in order of their statements, start above a place."""
+    return bisect_left(found, place, key=lambda entry: start(entry[0].node))
 
-    node: ast.Name
-    parent: ast.AST
-    statement: ast.stmt
-    printed: bool
 
-    def at(self, scope: Scope) -> Step:
-        """Its place, for asking what another name holds there."""
-        return Step(self.statement, scope, ())
+def last_beside(found: Sequence[tuple[Step, T]], count: int, step: Step) -> tuple[Step, T] | None:
+    """The last of the first `count` entries that is not in another branch than `step`."""
+    while count and (branch := found[count - 1][0].rival(step)):
+        count = count_above(found, start(branch))
+    return found[count - 1] if count else None
 
 
 class Scope:
@@ -65,10 +70,10 @@ class Scope:
         self.top: Scope = definition.scope.top if definition else self
         self.steps: list[Step] = []
         self.inner: list[Scope] = []
-        self.memo: dict[object, object] = {}
+        self.memo: dict[object, Any] = {}
         self._add(body, ())
 
-    def _add(self, nodes: list[ast.stmt], blocks: tuple[tuple[ast.AST, str], ...]) -> None:
+    def _add(self, nodes: list[ast.stmt], blocks: Blocks) -> None:
         for node in nodes:
             step = Step(node, self, blocks)
             if isinstance(node, ast.stmt):  # handlers and cases only hold statements
@@ -115,10 +120,8 @@ class Scope:
     def origin(self, name: str, step: Step) -> tuple[Step, ast.expr | None] | None:
         """The last binding of a name above a statement, in this scope or one around it."""
         found = self.bindings.get(name, [])
-        above = bisect_left(found, start(step.node), key=lambda pair: start(pair[0].node))
-        for n in reversed(range(above)):
-            if not found[n][0].excludes(step):
-                return found[n]
+        if last := last_beside(found, count_above(found, start(step.node)), step):
+            return last
         if found or not self.definition or not name.isidentifier() or name in self._arguments:
             return None
         return self.definition.scope.origin(name, self.definition)
@@ -129,7 +132,7 @@ class Scope:
         return {n.arg for n in ast.walk(given) if isinstance(n, ast.arg)} if given else set()
 
     @cached_property
-    def uses(self) -> dict[str, list[Use]]:
+    def uses(self) -> dict[str, Uses]:
         """Every read of each name in order, inner functions included."""
         found: dict[str, list[Use]] = {}
         stack: list[tuple[ast.AST, ast.stmt, bool]] = [(n, n, is_displayed(n)) for n in self.body]
@@ -145,22 +148,30 @@ class Scope:
                 if not isinstance(node, ast.Name):
                     stack.append((node, statement, printed))
                 elif isinstance(node.ctx, ast.Load) or isinstance(parent, ast.AugAssign):
-                    found.setdefault(node.id, []).append(Use(node, parent, statement, printed))
+                    use = Use(node, parent, Step(statement, self, ()), printed)
+                    found.setdefault(node.id, []).append(use)
         for uses in found.values():
             uses.sort(key=lambda use: start(use.node))
-        return found
+        return {name: Uses(uses) for name, uses in found.items()}
 
-    def uses_after(self, name: str, step: Step) -> Iterator[Use]:
+    def uses_after(self, name: str, step: Step) -> Reads:
         """The reads below a statement, up to the next binding that is sure to hide its value."""
-        uses, bindings = self.uses.get(name, []), self.bindings.get(name, [])
-        below = bisect_left(bindings, end(step.node), key=lambda pair: start(pair[0].node))
-        later = (bindings[n][0] for n in range(below, len(bindings)))
-        hiding = next((s for s in later if s.blocks == step.blocks[: len(s.blocks)]), None)
-        last = hiding and end(getattr(hiding.node, "iter", hiding.node))
-        for n in range(bisect_left(uses, end(step.node), key=lambda u: start(u.node)), len(uses)):
-            if last and start(uses[n].node) > last:
-                return
-            yield uses[n]
+        since, until = end(step.node), (sys.maxsize, 0)
+        for block in None, *step.blocks:
+            bound = self._by_block.get((name, block), [])
+            if (n := bisect_left(bound, since, key=start)) < len(bound):
+                until = min(until, end(getattr(bound[n], "iter", bound[n])))
+        return Reads(self.uses.get(name) or Uses(), since, until)
+
+    @cached_property
+    def _by_block(self) -> dict[tuple[str, object], list[ast.stmt]]:
+        """The statements that set each name, by the block that directly holds them."""
+        found: dict[tuple[str, object], list[ast.stmt]] = {}
+        for name, bound in self.bindings.items():
+            for step, _ in bound:
+                block = step.blocks[-1] if step.blocks else None
+                found.setdefault((name, block), []).append(step.node)
+        return found
 
     def shares(self, name: str) -> bool:
         """Whether a name outlives the scope: it is global, nonlocal or a class attribute."""

@@ -15,13 +15,14 @@ from typing import Any
 from retouch.base.errors import RetouchFileNotFoundError, RetouchValueError
 
 MOST_BYTES = {".py": 10_000_000, ".ipynb": 200_000_000}
+TOO_DEEP = "it is nested too deeply"
 _SKIPPED = ("__pycache__", "site-packages", "node_modules")
 _ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _IS_CODE = {"code": True, "markdown": False, "raw": False}
 _OTHER_LANGUAGE = re.compile(r"\s*%%(?!time|capture|prun|debug)")
 _TIMED = re.compile(r"^([ \t]*)%time ", re.MULTILINE)
 _MAGIC = re.compile(
-    r"^([ \t]*)(?:(?:[\w, ]+= *)?(?:%%?[a-zA-Z]|!(?!=))(?:.*\\\n)*.*|\?.*|[\w.]+\?+ *"
+    r"^([ \t]*+)(?:(?:[\w, ]+= *)?(?:%%?[a-zA-Z]|!(?!=))(?:.*\\\n)*.*|\?.*|[\w.]+\?+ *"
     r"|(?:pip|conda|cd|ls) +[\w./~-].*)$",
     re.MULTILINE,
 )
@@ -45,7 +46,9 @@ class Source:
         except SyntaxError as error:
             self.failures.append((above + (error.lineno or 1), error.offset or 1, error.msg))
         except (ValueError, RecursionError, MemoryError) as error:
-            self.failures.append((above + 1, 1, str(error) or "it is nested too deeply"))
+            self.failures.append(
+                (above + 1, 1, str(error) if isinstance(error, ValueError) else TOO_DEEP)
+            )
         else:
             if notebook and tree.body and isinstance(tree.body[-1], ast.Expr):
                 if not text.rstrip().endswith(";"):
@@ -76,12 +79,23 @@ def read(path: Path) -> Source:
         if path.suffix.lower() == ".ipynb":
             _read_notebook(json.loads(path.read_bytes()), source)
         else:
-            source.add(decode_source(path.read_bytes()))
-    except (OSError, ValueError, SyntaxError, RecursionError) as error:
+            source.add(_decoded(path.read_bytes()))
+    except RecursionError:
+        return Source(failures=[(1, 1, TOO_DEEP)])
+    except (OSError, ValueError, SyntaxError) as error:
         return Source(failures=[(1, 1, str(error))])
     except (LookupError, TypeError, AttributeError):
         return Source(failures=[(1, 1, "it is not a notebook of format 4; save it in Jupyter")])
     return source
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        return decode_source(data)
+    except (UnicodeError, SyntaxError, LookupError):
+        raise ValueError(
+            "it is not in UTF-8, nor in an encoding it declares; save it as UTF-8"
+        ) from None
 
 
 def _read_notebook(notebook: dict[str, Any], source: Source) -> None:

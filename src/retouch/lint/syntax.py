@@ -3,7 +3,14 @@
 import ast
 from collections.abc import Iterator
 
-text = ast.unparse
+Place = tuple[int, int]  # line and column
+
+
+def text(node: ast.AST) -> str:
+    """A node's source, spelled out only once."""
+    if "text" not in vars(node):
+        vars(node)["text"] = ast.unparse(node)
+    return str(vars(node)["text"])
 
 
 def name_of(node: ast.AST | None) -> str:
@@ -67,12 +74,12 @@ def _unpacked(target: ast.expr, value: ast.expr | None) -> list[tuple[ast.expr, 
     ]
 
 
-def start(node: ast.expr | ast.stmt) -> tuple[int, int]:
+def start(node: ast.expr | ast.stmt) -> Place:
     """Where a node begins."""
     return node.lineno, node.col_offset
 
 
-def end(node: ast.expr | ast.stmt) -> tuple[int, int]:
+def end(node: ast.expr | ast.stmt) -> Place:
     """Where a node ends."""
     return node.end_lineno or 0, node.end_col_offset or 0
 

@@ -3,8 +3,7 @@
 import ast
 import re
 from collections.abc import Callable
-from functools import wraps
-from typing import TypeVar, cast
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from retouch.lint.scopes import Scope, Step
 from retouch.lint.syntax import (
@@ -17,6 +16,7 @@ from retouch.lint.syntax import (
     unindexed,
 )
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # Tensor methods with a twin that works in place, and the ones that exist only in place.
@@ -71,14 +71,13 @@ _VIEWS = ("view", "view_as", "narrow", "t", "transpose", "diagonal", "flatten")
 _MOST_HOPS = 8
 
 
-def once(function: Callable[[Scope], T]) -> Callable[[Scope], T]:
+def once(function: Callable[Concatenate[Scope, P], T]) -> Callable[Concatenate[Scope, P], T]:
     """Work a fact about a scope out only once."""
 
-    @wraps(function)
-    def cached(scope: Scope) -> T:
-        if function not in scope.memo:
-            scope.memo[function] = function(scope)
-        return cast(T, scope.memo[function])
+    def cached(scope: Scope, /, *arguments: P.args, **_: P.kwargs) -> T:
+        if (key := (function, arguments)) not in scope.memo:
+            scope.memo[key] = function(scope, *arguments, **_)
+        return cast(T, scope.memo[key])
 
     return cached
 
@@ -88,6 +87,15 @@ def imports_torch(top: Scope) -> bool:
     """Whether a file imports torch, or something from it."""
     imports = (s.node for s in top.all_steps() if isinstance(s.node, ast.Import | ast.ImportFrom))
     return any(re.search(r"torch|transformers|lightning|fastai", text(node)) for node in imports)
+
+
+@once
+def calls_on(scope: Scope, method: str) -> dict[str, list[tuple[Step, ast.Call]]]:
+    """A scope's calls of a method, by what they call it on."""
+    found: dict[str, list[tuple[Step, ast.Call]]] = {}
+    for step, call in scope.calls.get(method, ()):
+        found.setdefault(text(receiver(call) or call), []).append((step, call))
+    return found
 
 
 def yields_parameters(name: str, target: ast.expr, source: ast.expr) -> bool:

@@ -2,9 +2,11 @@
 
 import ast
 import re
+from collections.abc import Sequence
 
+from retouch.lint.reads import Use
 from retouch.lint.rules.lost import is_lost
-from retouch.lint.scopes import Function, Scope, Step
+from retouch.lint.scopes import Function, Scope, Step, count_above
 from retouch.lint.syntax import (
     assignments,
     chain,
@@ -18,6 +20,7 @@ from retouch.lint.syntax import (
 )
 from retouch.lint.tensors import (
     CONVERSIONS,
+    calls_on,
     imports_torch,
     is_parameter,
     once,
@@ -105,18 +108,31 @@ def _may_be_quiet(step: Step, depth: int = 4) -> bool:
         return True
     if _freezes(scope) or _freezes(scope.top) or (scope.owner and _class_is_quiet(scope.owner)):
         return True
-    if any(name in place.calls for name in _freezers(scope.top) for place in (scope, scope.top)):
+    if _calls_a_freezer(scope) or _calls_a_freezer(scope.top):
         return True
     if not (depth and scope.definition and isinstance(function := scope.definition.node, Function)):
         return False
     # An override is called by its framework, perhaps under no_grad, as transformers' init is.
-    overrides = any(name_of(receiver(c)) == "super" for _, c in scope.calls.get(function.name, ()))
+    overrides = _calls_super(scope, function.name)
     if function.name == "_init_weights" or (overrides and function.name != "__init__"):
         return True
-    callers = [s for s in _callers(scope.top).get(function.name, ()) if s.scope is not scope]
-    if not (callers or scope.owner):  # another file calls it; a training step is the known case
+    callers, quiet = _calling_scopes(scope.top, function.name, depth - 1)
+    if callers <= {scope} and not scope.owner:
+        # Another file calls it; a training step is the known case.
         return not ("backward" in scope.calls or ".grad" in text(step.node))
-    return any(_may_be_quiet(caller, depth - 1) for caller in callers)
+    return not quiet <= {scope}
+
+
+@once
+def _calls_super(scope: Scope, name: str) -> bool:
+    return any(name_of(receiver(call)) == "super" for _, call in scope.calls.get(name, ()))
+
+
+@once
+def _calling_scopes(top: Scope, name: str, depth: int) -> tuple[set[Scope], set[Scope]]:
+    """The scopes that call a function, and those that may do so with autograd off."""
+    steps = _callers(top).get(name, [])
+    return {s.scope for s in steps}, {s.scope for s in steps if _may_be_quiet(s, depth)}
 
 
 @once
@@ -141,10 +157,15 @@ def _freezes(scope: Scope) -> bool:
 
 
 @once
-def _freezers(top: Scope) -> list[str]:
-    return [
+def _freezers(top: Scope) -> set[str]:
+    return {
         getattr(s.definition.node, "name", "") for s in top.inner if s.definition and _freezes(s)
-    ]
+    }
+
+
+@once
+def _calls_a_freezer(scope: Scope) -> bool:
+    return not _freezers(scope.top).isdisjoint(scope.calls)
 
 
 @once
@@ -163,7 +184,7 @@ def rebinds_leaf(step: Step) -> Verdict | None:
             continue
         if name_of(first) != name_of(target) or text(first) != (name := text(target)):
             continue
-        if any(_is_gradient(node, name) for node in ast.walk(value)):
+        if name in map(_gradient_of, ast.walk(value)):
             if not parameter_loop(name, step) and _needs_its_gradient_again(name, target, step):
                 match value:
                     case ast.BinOp(left, sign, change) if left is first:
@@ -180,24 +201,29 @@ def rebinds_leaf(step: Step) -> Verdict | None:
     )
 
 
-def _is_gradient(node: ast.AST, name: str) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr == "grad" and text(node.value) == name
+def _gradient_of(node: ast.AST) -> str | None:
+    return text(node.value) if isinstance(node, ast.Attribute) and node.attr == "grad" else None
+
+
+def _reads_gradient_of(use: Use) -> str | None:
+    return _gradient_of(use.parent)
 
 
 def _needs_its_gradient_again(name: str, target: ast.expr, step: Step) -> bool:
     scope, origin = step.scope, step.scope.origin(name, step)
     if origin and origin[0].node in step.loops:
         return is_lost(name, step)
-    calls = [*scope.calls.get("requires_grad_", ()), *scope.calls.get("retain_grad", ())]
-    renewals = [s for s, call in calls if text(receiver(call) or call) == name]
-    renewals += [
-        s for key in (name, f"{name}.requires_grad") for s, _ in scope.bindings.get(key, ())
-    ]
     since = start(step.loops[-1] if step.loops else step.node)
     until = end(step.loops[0] if step.loops else scope.body[-1])
-    if any(s is not step and since <= start(s.node) < until for s in renewals):
-        return False
+    kinds: list[Sequence[tuple[Step, object]]] = [
+        *(calls_on(scope, method).get(name, []) for method in ("requires_grad_", "retain_grad")),
+        *(scope.bindings.get(key, []) for key in (name, f"{name}.requires_grad")),
+    ]
+    for renewals in kinds:
+        between = range(count_above(renewals, since), count_above(renewals, until))
+        if any(renewals[n][0] is not step for n in between):
+            return False
     if step.loops or isinstance(target, ast.Attribute):
         return True
     root = name_of([*chain(target)][-1])
-    return any(_is_gradient(use.parent, name) for use in scope.uses_after(root, step))
+    return bool(scope.uses_after(root, step).where(_reads_gradient_of, name))

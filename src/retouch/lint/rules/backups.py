@@ -3,9 +3,17 @@
 import ast
 import re
 
-from retouch.lint.scopes import Scope, Step, Use
+from retouch.lint.reads import Reads, Use
+from retouch.lint.scopes import Scope, Step, count_above
 from retouch.lint.syntax import assignments, chain, end, name_of, receiver, start, text
-from retouch.lint.tensors import aliased, is_parameter, once, state_dict_owner, yields_parameters
+from retouch.lint.tensors import (
+    aliased,
+    calls_on,
+    is_parameter,
+    once,
+    state_dict_owner,
+    yields_parameters,
+)
 from retouch.lint.verdict import Verdict, replacing
 
 _BACKUP = re.compile(r"(?<![a-z])(best|backup|snapshot)", re.IGNORECASE)
@@ -23,7 +31,9 @@ def uncopied_backup(step: Step) -> Verdict | None:
             model = _model_behind(state)
             origin = model and step.scope.origin(name_of([*chain(model)][-1]), step)
             if model and not (origin and start(origin[0].node) >= start(step.loops[-1])):
-                return _copy_it(step, state, model) if _trains_in(step.loops[-1]) else None
+                return (
+                    _copy_it(step, state, model) if _trains_in(step.scope, step.loops[-1]) else None
+                )
     for target, value in assignments(step.node):
         for state in value.values if isinstance(value, ast.Dict) else filter(None, [value]):
             if (model := _model_behind(state)) and _is_kept(text(target), model, step):
@@ -41,7 +51,8 @@ def _copy_it(step: Step, state: ast.expr, model: ast.expr) -> Verdict:
     )
 
 
-def _trains_in(loop: ast.AST) -> bool:
+@once
+def _trains_in(scope: Scope, loop: ast.AST) -> bool:
     calls = (name_of(node) for node in ast.walk(loop) if isinstance(node, ast.Call))
     return any(re.search("step|train|fit", name) for name in calls)
 
@@ -59,34 +70,44 @@ def _model_behind(value: ast.expr) -> ast.expr | None:
 
 
 def _is_kept(name: str, model: ast.expr, step: Step) -> bool:
-    scope, uses = step.scope, [*step.scope.uses_after(name, step)]
-    if any(isinstance(getattr(use.parent, "ctx", None), ast.Store | ast.Del) for use in uses):
+    scope, uses = step.scope, step.scope.uses_after(name, step)
+    if uses.where(_is_changed):
         return False
     if _BACKUP.search(name):
         block = getattr(step.blocks[-1][0], step.blocks[-1][1]) if step.blocks else scope.body
-        if not uses or start(uses[-1].node) > end(block[-1]):
+        if not uses.last or start(uses.last.node) > end(block[-1]):
             return True
-    same = [
-        u for u in uses if scope.origin(text(model), step) == scope.origin(text(model), u.at(scope))
-    ]
-    if any(
-        text(receiver(use.parent, "load_state_dict") or use.node) == text(model) for use in same
-    ):
-        return all(map(_leaves_whole, uses))
+    same = _while_same(text(model), step, uses)
+    if same.where(_loaded_into, text(model)):
+        return not uses.where(_leaves_whole, False)
     if not _EARLIER.search(name):
         return False
     # Its values are set against those of a later state dict of the same model.
-    later = (s for s, call in scope.calls.get("state_dict", ()) if _is_later(s, call, step, model))
-    again = next(later, None)
-    values = [u for u in same if isinstance(u.parent, ast.Subscript) and _compares(u.statement)]
-    return bool(again and values and start(values[-1].node) > start(again.node))
+    calls = calls_on(scope, "state_dict").get(text(model), [])
+    last = same.where(_is_compared).last
+    return bool(last and count_above(calls, start(last.node)) > count_above(calls, end(step.node)))
 
 
-def _is_later(other: Step, call: ast.Call, step: Step, model: ast.expr) -> bool:
-    return start(other.node) > start(step.node) and text(receiver(call) or call) == text(model)
+def _while_same(name: str, step: Step, uses: Reads) -> Reads:
+    """The reads at which a name still holds what it does at a statement."""
+    origin = step.scope.origin(name, step)
+    return uses.before(lambda use: step.scope.origin(name, use.step) != origin)
 
 
-def _compares(statement: ast.stmt) -> bool:
+def _is_changed(use: Use) -> bool:
+    return isinstance(getattr(use.parent, "ctx", None), ast.Store | ast.Del)
+
+
+def _loaded_into(use: Use) -> str:
+    return text(receiver(use.parent, "load_state_dict") or use.node)
+
+
+def _is_compared(use: Use) -> bool:
+    return isinstance(use.parent, ast.Subscript) and _compares(use.step.scope, use.statement)
+
+
+@once
+def _compares(scope: Scope, statement: ast.stmt) -> bool:
     line = text(statement)
     return bool(re.search(r"equal|close|==|!=| - ", line)) and not re.search(
         "shape|size|dtype", line
@@ -131,16 +152,19 @@ def _of_tensors(target: ast.expr, value: ast.expr, step: Step) -> Verdict | None
 
 def _meets_again(name: str, tensor: str, step: Step) -> bool:
     """Whether an alias is later copied back into its tensor, or compared with it."""
-    for use in step.scope.uses_after(name, step):
-        match parent := use.parent:
-            case ast.Call(_, arguments) if name_of(parent) in ("copy_", "equal", "allclose"):
-                others = [receiver(parent), *arguments]
-            case ast.BinOp(left, ast.Sub(), right) | ast.Compare(
-                left, [ast.Eq() | ast.NotEq()], [right]
-            ):
-                others = [left, right]
-            case _:
-                continue
-        if tensor in (text(aliased(other) or other) for other in others if other):
-            return step.scope.origin(tensor, step) == step.scope.origin(tensor, use.at(step.scope))
-    return False
+    uses = step.scope.uses_after(name, step)
+    return bool(_while_same(tensor, step, uses).where(_partners, tensor))
+
+
+def _partners(use: Use) -> set[str]:
+    """The tensors that a read is copied into, or compared with."""
+    match parent := use.parent:
+        case ast.Call(_, arguments) if name_of(parent) in ("copy_", "equal", "allclose"):
+            others = [receiver(parent), *arguments]
+        case ast.BinOp(left, ast.Sub(), right) | ast.Compare(
+            left, [ast.Eq() | ast.NotEq()], [right]
+        ):
+            others = [left, right]
+        case _:
+            others = []
+    return {text(aliased(other) or other) for other in others if other}

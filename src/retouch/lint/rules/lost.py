@@ -2,10 +2,12 @@
 
 import ast
 
-from retouch.lint.scopes import Scope, Step, Use
+from retouch.lint.reads import Use
+from retouch.lint.scopes import Scope, Step
 from retouch.lint.syntax import (
     assignments,
     chain,
+    end,
     is_displayed,
     keyword,
     name_of,
@@ -18,6 +20,7 @@ from retouch.lint.tensors import (
     TWINNED,
     aliased,
     is_weight,
+    once,
     parameter_loop,
     state_dict_owner,
 )
@@ -52,23 +55,22 @@ def _throwaway(state: ast.expr | None, step: Step) -> ast.expr | None:
     model = origin and origin[0].scope is scope and state_dict_owner(origin[1])
     if not (origin and model) or scope.shares(name):
         return None
-    if (key := (_throwaway, name, origin[0])) not in scope.memo:
-        reads = [u for u in scope.uses_after(name, origin[0]) if not _is_idle(u, name)]
-        escapes = not all(map(_only_looks, reads)) or _read_by_functions(name, scope)
-        scope.memo[key] = None if escapes else max((start(u.node) for u in reads), default=(0, 0))
-    last_read = scope.memo[key]
-    return model if isinstance(last_read, tuple) and last_read < start(step.node) else None
+    reads = scope.uses_after(name, origin[0]).where(_is_idle, False)
+    if reads.where(_only_looks, False) or name in _read_by_functions(scope):
+        return None
+    return None if reads.last and start(reads.last.node) >= start(step.node) else model
 
 
-def _read_by_functions(name: str, scope: Scope) -> bool:
-    return any(name in inner.uses and name not in inner.bindings for inner in scope.inner)
+@once
+def _read_by_functions(scope: Scope) -> set[str]:
+    return {name for inner in scope.inner for name in inner.uses if name not in inner.bindings}
 
 
-def _is_idle(use: Use, name: str) -> bool:
+def _is_idle(use: Use) -> bool:
     """Printing a dict, or working out its next entry, carries nothing to the model."""
     stores = [t.value for t, _ in assignments(use.statement) if isinstance(t, ast.Subscript)]
     updated = receiver(getattr(use.statement, "value", None), "update")
-    return use.printed or name in map(text, filter(None, [*stores, updated]))
+    return use.printed or use.node.id in map(text, filter(None, [*stores, updated]))
 
 
 def _only_looks(use: Use) -> bool:
@@ -83,7 +85,7 @@ def loop_variable(step: Step) -> Verdict | None:
         loop = isinstance(target, ast.Name) and parameter_loop(target.id, step, state_dicts=True)
         if not (loop and value and is_lost(name := text(target), step)):
             continue
-        if _is_a_look_at(name, value) and any(step.scope.uses_after(name, step)):
+        if _is_a_look_at(name, value) and step.scope.uses_after(name, step):
             continue
         fix = without_grad(f"{name}.copy_({text(value)})", step)
         if text(receiver(value, *CONVERSIONS) or loop) == name:
@@ -107,14 +109,24 @@ def _is_a_look_at(name: str, value: ast.expr) -> bool:
 
 def is_lost(name: str, step: Step) -> bool:
     """Whether a name's new value is only printed, or worked on further under the same name."""
-    for use in step.scope.uses_after(name, step):
-        origin = step.scope.origin(name, use.at(step.scope))
-        if origin and isinstance(origin[0].node, ast.For) and origin[0].node not in step.loops:
-            continue  # another loop's variable
-        if not (use.printed or name_of(use.parent) == "grad"):
-            again = name in (text(target) for target, _ in assignments(use.statement))
-            return again and is_lost(name, Step(use.statement, step.scope, step.blocks))
-    return not step.scope.shares(name)
+    scope, passed = step.scope, []
+    while (key := (is_lost, name, step.node, step.blocks)) not in scope.memo:
+        passed.append(key)
+        use = scope.uses_after(name, step).where(_takes_value).first
+        if use and name in (text(target) for target, _ in assignments(use.statement)):
+            blocks = tuple(b for b in step.blocks if end(b[0]) > start(use.statement))
+            step = Step(use.statement, scope, blocks)
+        else:
+            scope.memo[key] = not (use or scope.shares(name))
+    scope.memo.update(dict.fromkeys(passed, scope.memo[key]))
+    return bool(scope.memo[key])
+
+
+def _takes_value(use: Use) -> bool:
+    origin = use.step.scope.origin(use.node.id, use.step)
+    if origin and isinstance(origin[0].node, ast.For):
+        return False  # another loop's variable
+    return not (use.printed or name_of(use.parent) == "grad")
 
 
 def dropped_result(step: Step) -> Verdict | None:

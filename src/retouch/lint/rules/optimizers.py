@@ -4,7 +4,8 @@ import ast
 import re
 from collections.abc import Iterator
 
-from retouch.lint.scopes import Scope, Step
+from retouch.lint.reads import Use
+from retouch.lint.scopes import Scope, Step, last_beside
 from retouch.lint.syntax import assignments, chain, end, keyword, name_of, receiver, start, text
 from retouch.lint.tensors import CONVERSIONS, once
 from retouch.lint.verdict import Verdict
@@ -25,8 +26,8 @@ def after_optimizer(step: Step) -> Verdict | None:
         ):
             continue
         for model in map(text, chain(target)):
-            built = reversed(_optimizers(scope).get(model, []))
-            made, name = next((b for b in built if not b[0].excludes(step)), (step, ""))
+            built = _optimizers(scope).get(model, [])
+            made, name = last_beside(built, len(built), step) or (step, "")
             if start(made.node) >= start(step.node) or _is_mended(name, step):
                 continue
             if _creation(model, made) is not _creation(model, step):
@@ -48,11 +49,18 @@ def _reordered(step: Step, made: Step) -> str:
 def _creation(model: str, step: Step) -> Step | None:
     """Where a model was made; `model = model.to(device)` keeps the same one."""
     origin = step.scope.origin(model, step)
-    while origin and (moved := receiver(origin[1], *CONVERSIONS, "train", "eval")):
-        if text(moved) != model:
-            break
-        origin = step.scope.origin(model, origin[0])
-    return origin[0] if origin else None
+    return _creations(origin[0].scope, model)[origin[0]] if origin else None
+
+
+@once
+def _creations(scope: Scope, model: str) -> dict[Step, Step | None]:
+    found: dict[Step, Step | None] = {}
+    for step, value in scope.bindings[model]:
+        found[step] = step
+        if (moved := receiver(value, *CONVERSIONS, "train", "eval")) and text(moved) == model:
+            origin = scope.origin(model, step)
+            found[step] = found[origin[0]] if origin else None
+    return found
 
 
 def _trains(call: ast.Call) -> bool:
@@ -67,10 +75,12 @@ def _is_mended(name: str, step: Step) -> bool:
     scope, root = step.scope, name.partition(".")[0]
     if start(scope.bindings[name][-1][0].node) > end(step.node):
         return True
-    later = [text(use.statement) for use in scope.uses_after(root, step)]
-    if any(re.search(r"add_param_group|param_groups.*['\"]params", line) for line in later):
-        return True
-    return not (later or step.loops or root != name)
+    later = scope.uses_after(root, step)
+    return bool(later.where(_adds_parameters)) or not (later or step.loops or root != name)
+
+
+def _adds_parameters(use: Use) -> bool:
+    return bool(re.search(r"add_param_group|param_groups.*['\"]params", text(use.statement)))
 
 
 @once
