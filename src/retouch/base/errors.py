@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
-from retouch.base.names import compress, count
+from retouch.base.names import compress, count, quote
 from retouch.base.tables import columns
+
+MAX_NAME = 1000  # characters; real names stay under 300
 
 
 class RetouchError(Exception):
@@ -34,6 +36,10 @@ class RetouchImportError(RetouchError, ImportError):
     """An optional dependency is absent."""
 
 
+class RetouchMemoryError(RetouchError, MemoryError):
+    """A file asks for more memory than there is."""
+
+
 class RetouchOSError(RetouchError, OSError):
     """Reading or writing a file failed."""
 
@@ -44,6 +50,15 @@ class RetouchFileNotFoundError(RetouchOSError, FileNotFoundError):
 
 class RetouchFileExistsError(RetouchOSError, FileExistsError):
     """An output is in the way."""
+
+
+def checked_name(name: str) -> str:
+    """A name from a checkpoint, unless it is so long that work on it would stall."""
+    if len(name) > MAX_NAME:
+        raise RetouchValueError(
+            f"the name {quote(name[:60])}... is over the limit of {MAX_NAME:,} characters"
+        )
+    return name
 
 
 Fix = str | Callable[[list[str]], str]

@@ -5,41 +5,75 @@ import fnmatch
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import groupby
 
 _NUMBER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
-_BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")
+_MOST_NUMBERS = 32  # in one name; later ones count as text
+_TOKEN = re.compile(r"\*+|\{(?=[^{}]*?(?:,|\.\.))[^{}]*+\}|\[!?+\]?+[^\]]{0,500}+\]|.", re.DOTALL)
 _RANGE = re.compile(r"([0-9]{1,6})\.\.([0-9]{1,6})")
-_HOLE = "\U000f0000"  # a private-use character, which survives fnmatch's escaping
+_WHOLE = re.compile(r"0|[1-9][0-9]{0,5}")
+
+Part = Callable[[str, set[int]], set[int]]  # from where a part of a glob may start, to its ends
 
 
 @lru_cache(maxsize=512)
 def glob(pattern: str) -> Callable[[str], object]:
     """A matcher for `*`, `?`, `[ab]`, `{a,b}` and `{0..3}`. A leading `*.` may match nothing."""
-    choices = [_choices(text) for text in _BRACES.findall(pattern)]
-    holed = _BRACES.sub(_HOLE, pattern)
-    forms = [holed, holed[2:]] if holed.startswith("*.") else [holed]
+    tokens = ["[[]" if token == "[" else token for token in _TOKEN.findall(pattern)]
+    forms = [tokens, tokens[2:]] if pattern.startswith("*.") else [tokens]
+    loose = ("".join("*" if _kind(t) is _choice else t for t in form) for form in forms)
+    roughly = re.compile("|".join(map(fnmatch.translate, loose))).match
+    if _choice not in map(_kind, tokens):
+        return roughly
+    # A regex would try every combination of choices, so the places that they reach are tracked.
+    exact = [[kind(list(run)) for kind, run in groupby(form, _kind)] for form in forms]
+    return lambda name: roughly(name) and any(len(name) in _ends(p, name, {0}) for p in exact)
 
-    def translate(form: str) -> str:
-        rest = iter(choices)
-        return re.sub(_HOLE, lambda hole: next(rest, hole[0]), fnmatch.translate(form))
 
-    return re.compile("|".join(map(translate, forms))).match
+def _ends(parts: Iterable[Part], name: str, places: set[int]) -> set[int]:
+    for part in parts:
+        if not (places := part(name, places)):
+            break
+    return places
 
 
-def _choices(text: str) -> str:
-    options: list[str] = []
-    for part in text.split(","):
-        span = _RANGE.fullmatch(part.strip())
-        options += map(str, range(int(span[1]), int(span[2]) + 1)) if span else [part.strip()]
-    # Longest first: fnmatch's atomic groups do not backtrack from "1" to "10".
-    return f"(?:{'|'.join(map(re.escape, sorted(options, key=len, reverse=True)))})"
+def _kind(token: str) -> Callable[[list[str]], Part]:
+    return _star if token[0] == "*" else _choice if token[0] == "{" and token[1:] else _fixed
+
+
+def _star(tokens: list[str]) -> Part:
+    return lambda name, places: set(range(min(places), len(name) + 1))
+
+
+def _fixed(tokens: list[str]) -> Part:
+    match, width = re.compile(fnmatch.translate("".join(tokens))).match, len(tokens)
+    return lambda name, places: {at + width for at in places if match(name, at, at + width)}
+
+
+def _choice(tokens: list[str]) -> Part:
+    return partial(_ends, [_one_of(token[1:-1].split(",")) for token in tokens])
+
+
+def _one_of(options: list[str]) -> Part:
+    found = {option: _RANGE.fullmatch(option) for option in map(str.strip, options)}
+    words = {option for option, span in found.items() if not span}
+    spans = [range(int(span[1]), int(span[2]) + 1) for span in found.values() if span]
+    widths = {*map(len, words), *range(1, 7 if spans else 1)}
+
+    def holds(text: str) -> object:
+        return text in words or (_WHOLE.fullmatch(text) and any(int(text) in s for s in spans))
+
+    return lambda name, places: {
+        at + n for at in places for n in widths if at + n <= len(name) and holds(name[at : at + n])
+    }
 
 
 def split_numbers(name: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
     """`h.3.weight` as the text around its layer numbers, and those numbers."""
-    parts = _NUMBER.split(name)
+    parts = _NUMBER.split(name, _MOST_NUMBERS)
     return tuple(parts[::2]), tuple(map(int, parts[1::2]))
 
 
@@ -108,8 +142,18 @@ def printable(text: str) -> str:
 
 
 def quote(text: str) -> str:
-    """A Python string literal, for arguments to paste."""
-    return printable(json.dumps(text, ensure_ascii=False))
+    """A string literal that both Python and TOML read, for arguments to paste."""
+    literal = json.dumps(text, ensure_ascii=False)
+    # Accents typed apart from their letters look the same as joined ones, and do not match them.
+    joined = unicodedata.is_normalized("NFC", text)
+    if joined and literal.isprintable():
+        return literal
+    return "".join(
+        c
+        if c.isprintable() and (joined or not unicodedata.combining(c))
+        else ascii(c)[1:-1].replace("\\x", "\\u00")  # TOML has no \x
+        for c in literal
+    )
 
 
 def as_selector(names: Iterable[str]) -> str:

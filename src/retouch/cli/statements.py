@@ -4,6 +4,7 @@ import ast
 import math
 import operator
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,10 +17,8 @@ from retouch.views.weights import Weights, view_of
 
 MAX_LENGTH = 10_000
 
-_ASSIGNMENT = re.compile(
-    r"\s*(.+?)\s*((?<![.\s])\*\*|(?<=\s)\*\*|(?<!\.)\*|[-+/])?=(?!=)\s*(.+?)\s*", re.DOTALL
-)
-_INDEXED = re.compile(r"(.+?)\s*\[([^\[\]]*(?:\[[^\[\]]*\][^\[\]]*)*)\]")
+_ASSIGNMENT = re.compile(r"(.+?)((?<!\.)\*\*?|[-+/])?=(?!=)(.+)", re.DOTALL)
+_INDEXED = re.compile(r"(.+?)\[([^\[\]]*(?:\[[^\[\]]*\][^\[\]]*)*)\]")
 _OPERATORS: dict[Any, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -53,15 +52,15 @@ RESERVED = {"w", "rt", *_FUNCTIONS, *_NUMBERS}
 
 def execute(text: str, weights: Weights, others: Mapping[str, Weights]) -> list[str]:
     """Carry out one statement, and return the names that it wrote."""
-    found = _ASSIGNMENT.fullmatch(text) if len(text) <= MAX_LENGTH else None
+    found = _ASSIGNMENT.fullmatch(text.strip()) if len(text) <= MAX_LENGTH else None
     if not found:
         raise RetouchValueError(
             f"--set {text!r:.80} is not of the form 'SELECTOR[index] op= formula' within "
             f"{MAX_LENGTH:,} characters. An example: --set 'h.*.mlp.*.weight *= 0.5'"
         )
-    selector, update, source = found.groups()
+    selector, update, source = map(str.strip, found.groups(""))
     indexed = None if selector in weights else _INDEXED.fullmatch(selector)
-    whole = weights.each[indexed[1] if indexed else selector]
+    whole = weights.each[indexed[1].rstrip() if indexed else selector]
     reader = _Reader({**others, "w": whole})
     try:
         if indexed:
@@ -96,7 +95,8 @@ def execute(text: str, weights: Weights, others: Mapping[str, Weights]) -> list[
 
 
 def _parse(source: str) -> Any:
-    return ast.parse(source, mode="eval").body
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(source, mode="eval").body
 
 
 class _Reader:
@@ -114,6 +114,8 @@ class _Reader:
 
     def value(self, node: ast.expr) -> Any:
         result = self._value(node)
+        if isinstance(result, int) and not -(2**63) <= result < 2**64:
+            return float(result)  # no dtype holds it as a whole number
         if isinstance(result, Formula):
             result.as_node()  # an error further on must not leave a warning about this part
         return result

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -16,24 +17,36 @@ from retouch.stores.store import Listing, no_match
 from retouch.stores.values import Lazy, Shape, Value
 
 _HOLE = re.compile(r"\{(\w+)\}")
-MOST_HOLES = 6  # matching time grows with the name's length to this power
+MOST_HOLES = 6
 
 
 def _sides(side: Names) -> tuple[str, ...]:
     return (side,) if isinstance(side, str) else side
 
 
+def _holes(text: str) -> list[str]:
+    """A pattern's captures, in the order of its regex's groups."""
+    return list(dict.fromkeys(_HOLE.findall(text)))
+
+
 def _pattern(text: str) -> re.Pattern[str]:
-    parts, seen = _HOLE.split(text), set()
-    if len(parts) > 2 * MOST_HOLES + 1:
+    start, *rest = _HOLE.split(text)
+    holes = rest[::2]
+    if len(holes) > MOST_HOLES:
         raise RetouchValueError(f"the rename pattern {quote(text)} has over {MOST_HOLES} captures.")
-    for n, part in enumerate(parts):
-        if n % 2:
-            parts[n] = f"(?P=_{part})" if part in seen else f"(?P<_{part}>.*?)"
-            seen.add(part)
+    runs: dict[str, str] = {}  # from each capture up to the next new one
+    for hole, after in zip(holes, map(re.escape, rest[1::2]), strict=True):
+        group = f"g{holes.index(hole)}"
+        if hole in runs:
+            runs[next(reversed(runs))] += f"(?P={group}){after}"
         else:
-            parts[n] = re.escape(part)
-    return re.compile("".join(parts), re.DOTALL)
+            runs[hole] = f"(?P<{group}>.*?){after}"
+    # Where the next capture can take up the slack, a longer match never helps. Ruling it out
+    # keeps the time from growing with the name's length to the power of the captures.
+    for hole, following in pairwise(list(runs)):
+        if holes.count(hole) == holes.count(following) == 1:
+            runs[hole] = f"(?>{runs[hole]})"
+    return re.compile(re.escape(start) + "".join(runs.values()), re.DOTALL)
 
 
 class Renamer:
@@ -42,26 +55,27 @@ class Renamer:
     def __init__(self, rules: Sequence[tuple[Names, Names]]) -> None:
         self.rules = [(_sides(old), _sides(new)) for old, new in rules]
         self._literal: dict[str, tuple[int, int]] = {}
-        self._patterns: list[tuple[int, int, re.Pattern[str]]] = []
+        self._patterns: list[tuple[int, int, re.Pattern[str], list[str]]] = []
         for n, (olds, news) in enumerate(self.rules):
+            needed = set(_HOLE.findall(" ".join(olds + news)))
             for part, old in enumerate(olds):
-                holes = set(_HOLE.findall(old))
-                if unknown := set(_HOLE.findall(" ".join(olds + news))) - holes:
+                holes = _holes(old)
+                if unknown := needed.difference(holes):
                     raise RetouchValueError(
                         f"in rename, {quote(old)} does not capture {{{unknown.pop()}}}."
                     )
                 if holes:
-                    self._patterns.insert(0, (n, part, _pattern(old)))
+                    self._patterns.append((n, part, _pattern(old), holes))
                 else:
                     self._literal[old] = n, part
 
     def _match(self, name: str) -> tuple[int, int, dict[str, str]] | None:
         literal = self._literal.get(name)
-        for n, part, pattern in self._patterns:
+        for n, part, pattern, holes in reversed(self._patterns):
             if literal and literal[0] > n:
                 break
             if found := pattern.fullmatch(name):
-                return n, part, found.groupdict()
+                return n, part, dict(zip(holes, found.groups(), strict=True))
         return (*literal, {}) if literal else None
 
     def apply(
@@ -113,7 +127,7 @@ class Renamer:
 
 
 def _filled(text: str, holes: dict[str, str]) -> str:
-    return _HOLE.sub(lambda hole: holes["_" + hole[1]], text)
+    return _HOLE.sub(lambda hole: holes[hole[1]], text)
 
 
 def _recut(
@@ -156,7 +170,7 @@ def _recut(
         raise RetouchValueError(
             f"cannot split {origins[0]}, of shape {shape}, into {', '.join(news)}."
         )
-    cuts = [slice(sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]
+    cuts = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
     pieces = [region(origins[0], whole, Index((slice(None),) * axis + (cut,))) for cut in cuts]
     return [Item(piece, origins, ("split",)) for piece in pieces]
 

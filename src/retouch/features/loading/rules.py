@@ -1,13 +1,19 @@
 """The arguments that tell a load what to do, and the TOML file that mirrors them."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from retouch.base.errors import RetouchError, RetouchFileNotFoundError, RetouchValueError
+from retouch.base.errors import (
+    RetouchError,
+    RetouchFileNotFoundError,
+    RetouchOSError,
+    RetouchValueError,
+)
 from retouch.base.names import quote
 from retouch.features.adapters.base import Adapter, Transpose, chain_of
 from retouch.features.adapters.images import Channels, Interpolate
@@ -15,9 +21,12 @@ from retouch.features.adapters.overlap import Overlap
 
 VERSION = 1
 MAX_BYTES = 1 << 24
+MAX_KEY_PARTS = 32  # tomllib's time and memory grow with the square of this
 
 Names = str | tuple[str, ...]
 _ADAPTERS = {kind.__name__.lower(): kind for kind in (Overlap, Transpose, Channels, Interpolate)}
+_OPTION_TYPES = {"crop": (bool, "true or false"), "prefix": (int, "a whole number")}
+_STRING_OR_COMMENT = re.compile(r"""(?:"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*)""")
 
 
 @dataclass(frozen=True)
@@ -148,11 +157,29 @@ def read_rules(path: str | os.PathLike[str]) -> Rules:
     try:
         if file.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-        return _parse(tomllib.loads(file.read_text(encoding="utf-8-sig")))
+        return _parse(_table(file.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise RetouchOSError(f"cannot read the rules file {file}: {error.strerror}.") from error
+    except RecursionError:
+        raise RetouchValueError(f"the rules file {file} is nested too deeply.") from None
     except UnicodeDecodeError:
         raise RetouchValueError(f"the rules file {file} is not UTF-8; save it as UTF-8.") from None
-    except (RetouchError, ValueError, TypeError, RecursionError) as error:
+    except (RetouchError, ValueError, TypeError, OverflowError) as error:
         raise RetouchValueError(f"the rules file {file} is not valid: {error}") from None
+
+
+def _table(text: str) -> dict[str, Any]:
+    keys = re.split(r"[\n,=]", _STRING_OR_COMMENT.sub("", text))
+    if any(key.count(".") >= MAX_KEY_PARTS for key in keys):
+        raise ValueError(f"a key has more than {MAX_KEY_PARTS} parts")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        if not (place := re.search(r"\(at line (\d+), column \d+\)$", str(error))):
+            raise
+        # Spelled in ASCII, where a curly quote or a no-break space stands out.
+        line = text.split("\n")[int(place[1]) - 1]
+        raise ValueError(f"{error}: {line[:120]!a}") from None
 
 
 def _parse(table: dict[str, Any]) -> Rules:
@@ -198,6 +225,11 @@ def _adapters(rule: Any) -> list[Adapter]:
             raise ValueError(
                 f"{name} has no option {unknown.pop()}; it has: {', '.join(known) or 'none'}."
             )
+        for option, (kind, meant) in _OPTION_TYPES.items():
+            if type(options.get(option, kind())) is not kind:  # crop = "false" would count as true
+                raise ValueError(
+                    f"{option} is {meant}, without quotes, not {options[option]!r:.20}."
+                )
         if isinstance(options.get("blocks"), dict):
             options["blocks"] = {int(axis): counts for axis, counts in options["blocks"].items()}
         found.append(_ADAPTERS[name](**options))
