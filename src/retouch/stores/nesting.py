@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from retouch.base import private
-from retouch.base.errors import RetouchValueError
+from retouch.base.errors import RetouchValueError, checked_name
+from retouch.base.names import quote
 from retouch.stores.files.standins import StandIn, as_array
 from retouch.stores.mapping import MAX_DEPTH
+from retouch.stores.slots.plain import is_ordinary
 
 MAX_ENTRIES = 2_000_000  # a pickle can name one container many times over
+MAX_EXPANDED = 1 << 32  # elements that a tensor may claim beyond those it stores
 
 _ARRAYS = Tensor, np.ndarray
 State = dict[str, Any]  # tensors, arrays and extra state, by dotted name
@@ -32,21 +35,24 @@ class _Walk:
         self.versions: dict[str, Any] = {}
         self._open: set[int] = set()
         self._budget = MAX_ENTRIES
+        self._seen: dict[int, Any] = {}  # holds each object, so that its id stays its own
+        self._barren: set[int] = set()  # containers of numbers and text alone
 
     def visit(self, item: Any, path: str, depth: int, in_module: bool = False) -> State:
-        if id(item) in self._open:
+        if id(item) in self._open or id(item) in self._barren:
             return {}
         children, is_module = _children(item)
         if children and depth > MAX_DEPTH:
             raise RetouchValueError(f"the checkpoint is nested more than {MAX_DEPTH} levels deep.")
         self._open.add(id(item))
         state: State = {}
-        weighty = is_module
+        weighty, flat = is_module, True
         for key, child in children:
             name = str(key)
             array = as_array(child) if isinstance(child, StandIn) else child
             if isinstance(array, _ARRAYS):
-                state[name] = array
+                _check_size(name, array)
+                state[checked_name(name)] = array
                 # A stray loss, learning-rate list or generator state is not a model.
                 weighty = weighty or ("." in name or (array.ndim > 0 and _is_float(array)))
             elif name.endswith(private.EXTRA_STATE) or private.PACKED in name:
@@ -55,9 +61,13 @@ class _Walk:
                 state[name] = child  # a module saved it, and its load hook will want it
             elif not isinstance(child, int | float | str | bytes | None):
                 inner = self.visit(child, f"{path}.{name}" if path else name, depth + 1, is_module)
-                state.update((f"{name}.{key}", value) for key, value in inner.items())
+                state.update((checked_name(f"{name}.{key}"), value) for key, value in inner.items())
+                flat = False
         self._open.discard(id(item))
-        self._budget -= 1 + len(state)
+        if flat and not state:
+            self._barren.add(id(item))
+        self._budget -= 1 + max(len(state), len(children) * (id(item) in self._seen))
+        self._seen[id(item)] = item
         if self._budget < 0:
             raise RetouchValueError(f"the checkpoint has more than {MAX_ENTRIES:,} entries.")
         if state and not in_module:
@@ -65,6 +75,16 @@ class _Walk:
             self.versions[path] = private.versions_in(item)
             self.direct += [path] * weighty
         return state
+
+
+def _check_size(name: str, array: Any) -> None:
+    """With a stride of 0, a few bytes can stand for more elements than could ever be read."""
+    if is_ordinary(array) and array.numel() > MAX_EXPANDED:
+        if array.numel() > MAX_EXPANDED + array.untyped_storage().nbytes():
+            raise RetouchValueError(
+                f"{quote(name)} claims the shape {tuple(array.shape)}, and stores almost none of "
+                "it. The checkpoint is damaged, or holds an expanded tensor; save it unexpanded."
+            )
 
 
 def _is_float(array: Any) -> bool:
@@ -82,7 +102,8 @@ def _children(item: Any) -> tuple[list[tuple[Any, Any]], bool]:
         else None
     )
     if isinstance(fields, dict) and private.PARAMETERS in fields:
-        transient = fields.get(private.NON_PERSISTENT, ())
+        transient = fields.get(private.NON_PERSISTENT)
+        transient = transient if isinstance(transient, set | list | tuple) else ()
         holders = [
             fields.get(key) for key in (private.PARAMETERS, private.BUFFERS, private.CHILDREN)
         ]

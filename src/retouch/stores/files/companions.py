@@ -26,7 +26,7 @@ def in_folder(folder: Path) -> dict[str, bytes]:
     """The companions in a model's folder; with them the code that its config names."""
     files = [entry for entry in folder.glob("*") if entry.is_file()]
     found = {f.name: f.read_bytes() for f in files if _TRAVELS(f.name) or f.suffix == ".tiktoken"}
-    nested = (file for pattern in _NESTED for file in folder.glob(pattern))
+    nested = (file for pattern in _NESTED for file in folder.glob(pattern) if file.is_file())
     found |= {file.relative_to(folder).as_posix(): file.read_bytes() for file in nested}
     if any(b'"auto_map"' in data for name, data in found.items() if name.endswith("config.json")):
         found |= {f.name: f.read_bytes() for f in files if f.suffix == ".py"}
@@ -51,7 +51,7 @@ def config_in(companions: Mapping[str, bytes]) -> dict[str, Any]:
     """The model's config, or nothing."""
     try:
         return dict(json.loads(companions.get("config.json", b"{}")))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise RetouchValueError(f"a config.json is not valid: {error}") from None
 
 
@@ -72,8 +72,9 @@ def with_dtype(companions: dict[str, bytes], dtype: str) -> dict[str, bytes]:
 def leftovers_in(folder: Path, new: Mapping[str, bytes], stem: str) -> list[str]:
     """Files of another model that would stay in `folder`, and change what loads from it."""
     old = in_folder(folder)
-    kinds = {config_in(companions).get("model_type") for companions in (old, new)} - {None}
-    found = [name for name in old if name not in new] if len(kinds) > 1 else []
+    kinds = [config_in(companions).get("model_type") for companions in (old, new)]
+    differ = None not in kinds and kinds[0] != kinds[1]
+    found = [name for name in old if name not in new] if differ else []
     others = {*OTHER_STEMS, "model", "pytorch_model"} - {
         stem,
         "pytorch_model" if stem == "model" else "",

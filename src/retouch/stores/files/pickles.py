@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from retouch.base import private
-from retouch.base.errors import RetouchValueError
+from retouch.base.errors import RetouchMemoryError, RetouchValueError
 from retouch.base.tables import dtype_name
 from retouch.stores.files.extent import Extent, OpenFile
 from retouch.stores.files.standins import Survey
 
 MAX_PICKLE = 1 << 28  # bytes of structure in a zip file, tensors aside
+MAX_RATIO = 100  # of unpacked to packed bytes, beyond MAX_PICKLE; weights shrink by about a tenth
 
 Locate = Callable[[Tensor], Extent | None]
 
@@ -35,12 +36,17 @@ def read(file: OpenFile, zipped: bool) -> tuple[Any, Locate]:
     try:
         records = _records(file) if zipped else None
         storages: list[Any] = []
-        try:
-            tree = _load(file, records is not None, storages)
-        except pickle.UnpicklingError:
-            tree = _load_with_stand_ins(file, zipped, records is not None, storages)
-    except (RetouchValueError, MemoryError):
+        tree = _unpickle(file, zipped, records is not None, storages)
+        if records is not None and _mapped_at(records, storages) is None:
+            # A mapped storage may run past its record; unmapped, torch checks each one's size.
+            records, tree = None, _unpickle(file, zipped, False, storages)
+    except RetouchValueError:
         raise
+    except MemoryError:
+        raise RetouchMemoryError(
+            f"{file.path} asks for more memory than is free, so it is damaged or too large for "
+            "this machine. Get it again, or convert it to safetensors on a larger one."
+        ) from None
     except pickle.UnpicklingError as error:
         raise _unsafe(file, error) from None
     except Exception as error:  # damaged bytes can fail in any way inside the unpickler
@@ -50,6 +56,13 @@ def read(file: OpenFile, zipped: bool) -> tuple[Any, Locate]:
             "it again, or save a plain state dict where it was made."
         ) from None
     return tree, _locator(file, records or {}, storages)
+
+
+def _unpickle(file: OpenFile, zipped: bool, mapped: bool, storages: list[Any]) -> Any:
+    try:
+        return _load(file, mapped, storages)
+    except pickle.UnpicklingError:
+        return _load_with_stand_ins(file, zipped, mapped, storages)
 
 
 def _load(file: OpenFile, mapped: bool, storages: list[Any], data: bytes | None = None) -> Any:
@@ -76,11 +89,13 @@ def _records(file: OpenFile) -> dict[int, int] | None:
             raise RetouchValueError(
                 f"{file.path} is {what or 'a zip archive, not a checkpoint. Unpack it'}."
             )
-        if entries["data.pkl"].file_size > MAX_PICKLE:
-            raise RetouchValueError(
-                f"{file.path} holds over {MAX_PICKLE:,} bytes that are not tensors."
-            )
-        order = archive.read(entries["byteorder"]).decode() if "byteorder" in entries else "little"
+        _check_sizes(file, archive.infolist())
+        _unpacked(archive, entries["data.pkl"])  # torch does not look at its checksum
+        order = (
+            _unpacked(archive, entries["byteorder"]).decode()
+            if "byteorder" in entries
+            else "little"
+        )
     data = [info for name, info in entries.items() if name.startswith("data/") and info.file_size]
     # Given this suffix, torch.load would hand the path to safetensors.
     misnamed = file.path.suffix == ".safetensors"
@@ -94,12 +109,35 @@ def _records(file: OpenFile) -> dict[int, int] | None:
     return records
 
 
+def _check_sizes(file: OpenFile, entries: list[zipfile.ZipInfo]) -> None:
+    if sum(e.file_size for e in entries if e.filename.lower().endswith("data.pkl")) > MAX_PICKLE:
+        raise RetouchValueError(
+            f"{file.path} holds over {MAX_PICKLE:,} bytes that are not tensors. Save a plain "
+            "state dict where it was made."
+        )
+    if (total := sum(entry.file_size for entry in entries)) > MAX_PICKLE + MAX_RATIO * file.size:
+        raise RetouchValueError(
+            f"{file.path} would unpack to {total:,} bytes, over {MAX_RATIO} times its size. If it "
+            "is sound, unzip it and zip it again without compression (zip -0)."
+        )
+
+
+def _unpacked(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+    """No more than the size that an entry declares."""
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("torch cannot read its kind of compression")
+    if not entry.CRC:
+        del entry.CRC  # torch.save can leave checksums out
+    with archive.open(entry) as stream:
+        return stream.read(min(entry.file_size, MAX_PICKLE))
+
+
 def _load_with_stand_ins(file: OpenFile, zipped: bool, mapped: bool, storages: list[Any]) -> Any:
     data = None
     if zipped:
         with zipfile.ZipFile(file.path) as archive:
-            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            survey = Survey(io.BytesIO(archive.read(name)))
+            entry = next(e for e in archive.infolist() if e.filename.endswith("/data.pkl"))
+            survey = Survey(io.BytesIO(_unpacked(archive, entry)))
     else:
         with file.path.open("rb") as stream:
             survey = [Survey(stream) for _ in range(4)][-1]  # after three small preambles
@@ -127,15 +165,24 @@ def _unsafe(file: OpenFile, error: Exception) -> RetouchValueError:
     )
 
 
-def _locator(file: OpenFile, records: dict[int, int], storages: list[Any]) -> Locate:
-    """Storages are slices of one mapping of the file, so addresses translate into offsets."""
+def _mapped_at(records: dict[int, int], storages: list[Any]) -> int | None:
+    """The address of the file's mapping, if every storage is exactly one of its records."""
     sizes = {storage.data_ptr(): storage.nbytes() for storage in storages if storage.nbytes()}
     base = min(sizes, default=0) - min(records, default=0)
-    if not all(records.get(address - base) == size for address, size in sizes.items()):
-        sizes = {}
+    return base if all(records.get(at - base) == size for at, size in sizes.items()) else None
+
+
+def _locator(file: OpenFile, records: dict[int, int], storages: list[Any]) -> Locate:
+    """Storages are slices of one mapping of the file, so addresses translate into offsets."""
+    base = _mapped_at(records, storages)
+    starts = {storage.data_ptr() for storage in storages if storage.nbytes()}
 
     def locate(tensor: Tensor) -> Extent | None:
-        if tensor.untyped_storage().data_ptr() not in sizes or not tensor.is_contiguous():
+        if (
+            base is None
+            or tensor.untyped_storage().data_ptr() not in starts
+            or not tensor.is_contiguous()
+        ):
             return None
         offset, dtype = tensor.data_ptr() - base, dtype_name(tensor.dtype)
         return Extent(file, offset, tuple(tensor.shape), dtype, tensor.itemsize)

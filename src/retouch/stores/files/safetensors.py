@@ -5,13 +5,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from retouch.base.errors import RetouchValueError
+from retouch.base.errors import RetouchValueError, checked_name
 from retouch.base.names import quote
 from retouch.stores.files.extent import Extent, OpenFile
 from retouch.stores.values import Value
 
 MAX_HEADER = 100_000_000  # bytes, as in the official library
+MAX_TENSORS = 1_000_000  # in one file; the largest models have a fifth of that in all
 MAX_AXES = 64
+MAX_EMPTY = 1 << 48  # the product of an empty tensor's other sizes
 OUR_KEY, OUR_VERSION = "retouch", 1
 
 # The format's name for a dtype: torch's name, and bytes per element.
@@ -47,8 +49,11 @@ def read(file: OpenFile) -> tuple[dict[str, Extent], dict[str, str]]:
         raise _damaged(file, f"its header claims {length:,} bytes, and the limit is {MAX_HEADER:,}")
     if 8 + length > file.size:
         raise _truncated(file, 8 + length)
+    text = file.read(8, length)
+    if _is_too_large(text):
+        raise _damaged(file, f"its header holds more than {MAX_TENSORS:,} tensors would")
     try:
-        header = json.loads(file.read(8, length))
+        header = json.loads(text)
         metadata = header.pop("__metadata__", None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("metadata must be text")
@@ -67,7 +72,13 @@ def read(file: OpenFile) -> tuple[dict[str, Extent], dict[str, str]]:
     return tensors, metadata
 
 
+def _is_too_large(text: bytes) -> bool:
+    """Told without parsing, which takes 25 times the memory: a tensor opens three brackets."""
+    return len(text) > MAX_HEADER or text.count(b"{") + text.count(b"[") > 3 * MAX_TENSORS + 2
+
+
 def _extent(file: OpenFile, base: int, name: str, entry: Any) -> Extent:
+    checked_name(name)
     if entry["dtype"] not in DTYPES:
         raise ValueError(f"{quote(name)} has dtype {entry['dtype']!r:.20}, which torch lacks")
     dtype, size = DTYPES[entry["dtype"]]
@@ -75,7 +86,12 @@ def _extent(file: OpenFile, base: int, name: str, entry: Any) -> Extent:
     numbers = start, stop, *shape
     if len(shape) > MAX_AXES or set(map(type, numbers)) != {int} or min(numbers) < 0:
         raise ValueError(f"{quote(name)} has a bad shape or offset")
+    # Beside a size of 0, the bytes set no bound on the other sizes.
+    if 0 in shape and math.prod(filter(None, shape)) > MAX_EMPTY:
+        raise RetouchValueError(f"{quote(name)} has a bad shape")
     if entry["dtype"] == "F4" and shape:
+        if shape[-1] % 2:
+            raise ValueError(f"{quote(name)} has an odd number of 4-bit values in a row")
         shape = (*shape[:-1], shape[-1] // 2)
     if math.prod(shape) * size != stop - start:
         raise ValueError(f"the shape of {quote(name)} does not match its bytes")
@@ -106,6 +122,8 @@ def take_ties(
             ours = json.loads(metadata.pop(OUR_KEY))
             newer = ours["version"] > OUR_VERSION
             ties |= {} if newer else {k: v for k, v in ours["ties"].items() if v in names}
+            for name in ties:
+                checked_name(name)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise RetouchValueError(f'the "{OUR_KEY}" metadata of {where} is damaged.') from None
         if newer:
@@ -134,5 +152,10 @@ def lay_out(
         end += value.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
+    if _is_too_large(text):
+        raise RetouchValueError(
+            f"nothing was saved: one file holds up to {MAX_TENSORS:,} tensors, and {MAX_HEADER:,} "
+            "bytes of names and metadata. Save to a folder, in smaller shards."
+        )
     file.write(memoryview(len(text).to_bytes(8, "little") + text), 0)
     return {name: _extent(file, 8 + len(text), name, header[name]) for name in values}

@@ -8,6 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from retouch.base import private
+from retouch.stores.mapping import MAX_DEPTH
 
 _SOURCE = object()
 _KEEPING = ("REDUCE", "NEWOBJ", "BUILD", "SETITEM", "APPEND")  # leave the same object on the stack
@@ -103,14 +104,21 @@ def as_array(item: StandIn) -> "np.ndarray[Any, Any] | None":
         _, shape, kind, fortran, data = item.state
         dtype = np.dtype(str(kind.args[0])).newbyteorder(kind.state[1])
         array = np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
-    except (TypeError, ValueError, AttributeError, IndexError):
+    except (TypeError, ValueError, AttributeError, LookupError, SyntaxError, OverflowError):
         return None
     return array if dtype.kind in "biufc" else None
 
 
 def holds_stand_in(item: Any, depth: int = 0) -> bool:
-    """Whether some object in a container was replaced."""
-    if depth > 32 or not isinstance(item, dict | list | tuple):
-        return depth > 32 or isinstance(item, StandIn)
-    parts = item.values() if isinstance(item, dict) else item
-    return any(holds_stand_in(part, depth + 1) for part in parts)
+    """Whether some object in a container was replaced, or lies too deep to tell."""
+    level = [item]
+    for _ in range(depth, MAX_DEPTH + 1):
+        if any(isinstance(part, StandIn) for part in level):
+            return True
+        # By identity, since a pickle can name one container many times over.
+        holders = {id(p): p for p in level if isinstance(p, dict | list | tuple | set)}.values()
+        level = [part for holder in holders for part in holder]
+        level += [
+            part for holder in holders if isinstance(holder, dict) for part in holder.values()
+        ]
+    return bool(level)
