@@ -5,6 +5,7 @@ name first becomes a link through `current`, which leads to the old files; one r
 `current` at the new ones; then the real files take the links' places.
 """
 
+import errno
 import fcntl
 import os
 import shutil
@@ -57,11 +58,12 @@ def publishing(folder: Path, stale: Callable[[], Iterable[str]] = tuple) -> Iter
     with _opened(folder) as outer:
         _lock(outer, fcntl.LOCK_EX)
         _recover(folder)
-        (work / "new").mkdir(parents=True)
+        work.mkdir()
         with _opened(work) as inner:
             _lock(inner, fcntl.LOCK_EX)
             _lock(outer, fcntl.LOCK_UN)
             try:
+                (work / "new").mkdir()
                 yield work / "new"
                 _lock(outer, fcntl.LOCK_EX)
                 _switch(folder, work, set(stale()))
@@ -69,22 +71,38 @@ def publishing(folder: Path, stale: Callable[[], Iterable[str]] = tuple) -> Iter
                 _settle(folder, work)
 
 
+def _below(top: Path) -> list[str]:
+    """The files and links in a folder and its subfolders."""
+    paths = (path for path in top.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(top).as_posix() for path in paths)
+
+
 def _switch(folder: Path, work: Path, stale: set[str]) -> None:
     new = work / "new"
     written = sorted(entry.name for entry in new.iterdir())
-    names = sorted({*written, *stale})
-    existing = [name for name in names if os.path.lexists(folder / name)]
+    if stale or len(written) > 1 or any((folder / name).is_dir() for name in written):
+        written = _below(new)  # a folder can take neither a link's place nor another folder's
+    existing = sorted(name for name in {*written, *stale} if os.path.lexists(folder / name))
+    names = sorted({*written, *existing})
+    subfolders = sorted({folder / above for name in names for above in Path(name).parents[:-1]})
+    for path in subfolders:
+        if path.is_symlink():
+            raise RetouchValueError(
+                f"nothing was saved: {path} is a link to a folder whose files would change. "
+                "Remove the link, or save to another folder."
+            )
+        path.mkdir(exist_ok=True)
     for name in written if existing else ():
         if (folder / name).is_file() and not (folder / name).is_symlink():
             shutil.copymode(folder / name, new / name)  # a private file stays private
         _flush(new / name)
-    if len(names) == 1:
+    if len(names) == len(written) == 1:
         (new / names[0]).replace(folder / names[0])
     else:
         _link_through(folder, work, names, existing)
         (work / "next").symlink_to("new")
         (work / "next").replace(work / "current")
-    for path in (work, folder) if existing else ():
+    for path in (work, folder, *subfolders) if existing else ():
         with suppress(OSError):  # not every file system can flush a folder
             _flush(path)
 
@@ -95,28 +113,37 @@ def _link_through(folder: Path, work: Path, names: list[str], existing: list[str
     try:
         (work / "current").symlink_to("old")
         for name in existing:
+            (old / name).parent.mkdir(parents=True, exist_ok=True)
             if (folder / name).is_symlink():
                 (old / name).symlink_to((folder / name).resolve())
             else:
                 (old / name).hardlink_to(folder / name)
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         raise RetouchOSError(
             f"cannot replace several files in {folder} at once, since links fail there "
             f"({error.strerror}). Save to a folder that does not exist yet."
         ) from error
-    for path in (old, work / "new", work, folder) if existing else ():
+    holders = {work / side / Path(name).parent for name in names for side in ("old", "new")}
+    for path in (*holders, old, work / "new", work, folder) if existing else ():
         with suppress(OSError):
             _flush(path)
     for name in names:
-        (work / "link").symlink_to(Path(work.name, "current", name))
+        (work / "link").symlink_to(_link_to(work, name))
         (work / "link").replace(folder / name)
+
+
+def _link_to(work: Path, name: str) -> Path:
+    return Path("../" * name.count("/"), work.name, "current", name)
 
 
 def _settle(folder: Path, work: Path) -> None:
     """Turn links through `current` into the files they lead to, then remove the work folder."""
-    for entry in folder.iterdir() if (work / "current").is_symlink() else ():
-        if entry.is_symlink() and entry.readlink().parts[:1] == (work.name,):
-            real = work / "current" / entry.name
+    linked = (work / "current").is_symlink()
+    for name in {*_below(work / "old"), *_below(work / "new")} if linked else ():
+        if (entry := folder / name).is_symlink() and entry.readlink() == _link_to(work, name):
+            real = work / "current" / name
             real.replace(entry) if os.path.lexists(real) else entry.unlink()
     shutil.rmtree(work, ignore_errors=True)
 
