@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -243,6 +244,65 @@ def test_fit_suggests_rules_and_follows_them(cli):
         "fc.weight": 9,
         "head": 0,
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "adapter", "advice"),
+    [
+        ("fc.bias", (4,), (2,), "overlap", 'say { use = "overlap", crop = true }'),
+        ("fc.weight", (2, 3), (4, 3), "overlap", '{ use = "overlap", fill = "mean" } for an'),
+        (
+            "qkv.bias",
+            (3,),
+            (6,),
+            "overlap",
+            'say { use = "overlap", blocks = { 0 = 3 } }, with heads as '
+            "{ 0 = [3, [old, new]] }, or { 0 = 1 } if",
+        ),
+        (
+            "pos",
+            (7, 2),
+            (12, 2),
+            "interpolate",
+            'say { use = "interpolate", grid = [[height, width], [new height, new width]] }, '
+            "or grid = [[7], [12]] for",
+        ),
+    ],
+)
+def test_advice_on_adapters_is_spelled_for_a_rules_file(cli, name, old, new, adapter, advice):
+    for file, shape in ("old.pt", old), ("new.pt", new):
+        torch.save({name: torch.ones(shape)}, file)
+    Path("r.toml").write_text(f'adapt = "{adapter}"')
+    command = "fit old.pt new.pt --rules r.toml"
+    assert advice in cli(command + " -o out", 2)
+    assert advice in cli(command + " --write-rules notes.toml", 1)
+    assert advice in Path("notes.toml").read_text()
+    if adapter == "overlap":
+        Path("r.toml").write_text("adapt = " + re.search(r"\{ use.*? \}( \})?", advice)[0])
+        assert "adapted" in cli(command)
+
+
+def test_errors_advise_flags_and_not_python(cli):
+    state = load_file("a.safetensors")
+    torch.save({"model": state, "ema": state}, "both.pt")
+    torch.save({"0.bias": torch.ones(2)}, "small.pt")
+    torch.save({"0.bias": torch.ones(2, device="meta")}, "meta.pt")
+    edit = "edit a.safetensors -o out --with b=small.pt"
+    for command, advice in [
+        ("fit a.safetensors both.pt", '--target-key "model" or --target-key "ema"'),
+        ("fit both.pt a.safetensors", '--key "model" or --key "ema"'),
+        (f"{edit} --set '0.bias = b'", "as in b[:4], or use retouch fit"),
+        (f"{edit} --set '2.bias = b'", "narrow the selector of --set"),
+        (f"{edit} --set '0.bias = where(w, 1, 0)'", "condition of where"),
+        (f"{edit} --rename '{{n}}.bias=bias'", "--rules file"),
+        ("edit meta.pt -o out", "save the model again"),
+    ]:
+        message = cli(command, 2)
+        assert advice in message
+        assert not re.search(r"\w=|\brt\.", message)
+    Path("r.toml").write_text('unused = "[12].*"\nkeep = "0.bias"')
+    torch.save({name: state[name] for name in ("0.bias", "0.weight")}, "first.pt")
+    assert "allowed by unused in the rules" in cli("fit a.safetensors first.pt --rules r.toml")
 
 
 def test_show_and_help_import_neither_torch_nor_numba(cli):

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -16,6 +17,7 @@ import retouch as rt
 from retouch.base.errors import RetouchError, RetouchFileExistsError, RetouchValueError
 from retouch.base.names import count
 from retouch.cli.output import emit, safe_lines
+from retouch.cli.spelling import for_shell
 
 app = typer.Typer(
     help="Show, compare, edit, merge and fit PyTorch checkpoints, and lint code. "
@@ -289,7 +291,10 @@ def fit(
     from retouch.features.loading.rules import Rules, read_rules
     from retouch.views.weights import view_of
 
-    draft = _among_several(target, target_key or key, draft=True)
+    try:
+        draft = _among_several(target, target_key or key, draft=True)
+    except RetouchValueError as error:
+        raise RetouchValueError(for_shell(str(error), "--target-key")) from None
     given = (read_rules(rules) if rules else Rules()) + Rules(key=key)
     plan = Plan(source, view_of(draft), given, lambda advice: advice.toml(header=False))
     if out and not (plan.ok or write_rules):
@@ -297,13 +302,16 @@ def fit(
             f"nothing was written: {plan.message}\nPut the rules in a file for --rules."
         )
     data, table = {"ok": plan.ok, "problems": plan.problems, **plan.report.to_dict()}, plan.table()
+    table.rows = [(*row[:-1], for_shell(row[-1])) for row in table.rows]
+    table.footer = for_shell(table.footer)
     if out and plan.ok:
         plan.apply()
         data["output"], text = _save(draft, out, dtype, max_shard_size, dry_run)
         table.footer += f"\n{text}"
     if write_rules:
         if not dry_run:
-            _write_text(write_rules, plan.suggested_rules())
+            notes = re.sub(r"(?m)^#.*", lambda line: for_shell(line[0]), plan.suggested_rules())
+            _write_text(write_rules, notes)
         table.footer += f"\n{'would write' if dry_run else 'wrote'} {write_rules}"
     emit(as_json, data, table)
     raise typer.Exit(0 if plan.ok else 2 if out else 1)
@@ -340,7 +348,7 @@ def run(arguments: list[str]) -> int:
     except Exception as error:  # exit 1 means "different", so no failure may end in it
         known = isinstance(error, RetouchError | OSError | MemoryError)
         text = str(error) if known else f"unexpected {type(error).__name__}: {error}"
-        text = text.replace('key="', '--key "')
+        text = for_shell(text)
         print("\n".join(safe_lines(f"retouch: {text}")), file=sys.stderr)
         if "--json" in arguments:
             emit(True, {"error": text}, "")

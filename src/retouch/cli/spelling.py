@@ -1,0 +1,36 @@
+"""Respells the advice in the library's messages as flags, statements and rules files."""
+
+import re
+
+_ADAPTER = re.compile(r"\b(overlap|interpolate)\((\w+=[^\n]*?)\)(?=,? [a-z]+ |$)", re.MULTILINE)
+_PHRASES = {
+    "with keep=.": "with keep in a --rules file.",
+    "allowed by unused=": "allowed by unused in the rules",
+    "blocks= names": "blocks names",
+    "its own blocks=": "its own blocks",
+    "with .at[...], or use rt.load with adapt=.": "with an index, as in b[:4], or use retouch fit.",
+    "select that first: w.each[operand]. To match other names, use rt.load.": (
+        "narrow the selector of --set. To match other names, use retouch fit."
+    ),
+    "put them in a tuple": "list them in one from of a --rules file for retouch fit",
+    "a pattern or a tuple of them": "a pattern or a list of them",
+    "of rt.where must": "of where must",
+    'materialise it with rt.init(model, rules, device="cpu"), or load it without offloading': (
+        "save the model again with its weights loaded"
+    ),
+}
+
+
+def for_shell(message: str, key_flag: str = "--key") -> str:
+    """A message for someone who has no Python call to put arguments in."""
+    for python, shell in _PHRASES.items():
+        message = message.replace(python, shell)
+    message = re.sub(r'(?<=with |. or )key=(?=")', f"{key_flag} ", message)
+    message = _ADAPTER.sub(lambda m: f'{{ use = "{m[1]}", {_toml(m[2])} }}', message)
+    # The other forms that such advice offers for the same option.
+    return re.sub(r"(?<=as |or )(\{\d+: [^{}]*\}|grid=\S+ \S+)", lambda m: _toml(m[0]), message)
+
+
+def _toml(python: str) -> str:
+    text = re.sub(r"\{(\d+): ([^{}]*)\}", r"{ \1: \2 }", python.replace(",)", ")"))
+    return re.sub(r"=|: ", " = ", text).translate(str.maketrans("()", "[]")).replace("True", "true")
