@@ -39,7 +39,8 @@ def test_a_glob_matches_what_one_of_its_expansions_does():
 
 
 def test_an_early_choice_does_not_use_up_what_a_later_part_needs():
-    assert glob("*{attn,attn.q}*.q*")("h.attn.q.weight")
+    for pattern in "*{attn,attn.q}*.q*", "h.{0..3}*{attn,attn.q}*.q*":
+        assert glob(pattern)("h.0.attn.q.weight")
 
 
 @capped

@@ -8,10 +8,11 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import groupby, product
 
 _NUMBER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
 _MOST_NUMBERS = 32  # in one name; later ones count as text
+_MOST_SPELLINGS = 16  # up to which a glob's choices are written out
 _TOKEN = re.compile(r"\*+|\{(?=[^{}]*?(?:,|\.\.))[^{}]*+\}|\[!?+\]?+[^\]]{0,500}+\]|.", re.DOTALL)
 _RANGE = re.compile(r"([0-9]{1,6})\.\.([0-9]{1,6})")
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,5}")
@@ -24,13 +25,25 @@ def glob(pattern: str) -> Callable[[str], object]:
     """A matcher for `*`, `?`, `[ab]`, `{a,b}` and `{0..3}`. A leading `*.` may match nothing."""
     tokens = ["[[]" if token == "[" else token for token in _TOKEN.findall(pattern)]
     forms = [tokens, tokens[2:]] if pattern.startswith("*.") else [tokens]
-    loose = ("".join("*" if _kind(t) is _choice else t for t in form) for form in forms)
-    roughly = re.compile("|".join(map(fnmatch.translate, loose))).match
-    if _choice not in map(_kind, tokens):
-        return roughly
+    spellings = [list(map(_spellings, form)) for form in forms]
+    if math.prod(map(len, spellings[0])) <= _MOST_SPELLINGS and all(spellings[0]):
+        return _any_of(plain for form in spellings for plain in product(*form))
+    roughly = _any_of(["*" if _kind(t) is _choice else t for t in form] for form in forms)
     # A regex would try every combination of choices, so the places that they reach are tracked.
     exact = [[kind(list(run)) for kind, run in groupby(form, _kind)] for form in forms]
     return lambda name: roughly(name) and any(len(name) in _ends(p, name, {0}) for p in exact)
+
+
+def _spellings(token: str) -> list[str]:
+    """A token as globs without choices; none for a range, which may be huge."""
+    if _kind(token) is not _choice:
+        return [token]
+    options = [] if ".." in token else token[1:-1].split(",")
+    return [re.sub(r"[*?[]", r"[\g<0>]", option.strip()) for option in options]
+
+
+def _any_of(globs: Iterable[Iterable[str]]) -> Callable[[str], object]:
+    return re.compile("|".join(fnmatch.translate("".join(tokens)) for tokens in globs)).match
 
 
 def _ends(parts: Iterable[Part], name: str, places: set[int]) -> set[int]:
