@@ -93,6 +93,13 @@ def test_metadata_is_carried_and_ours_is_versioned(tmp_path):
         rt.weights(a)
 
 
+def test_the_ties_of_every_shard_come_back(tmp_path):
+    other = X + 1
+    tied = {"a": X, "also_a": X, "b": other, "also_b": other}
+    assert len(rt.save(tied, tmp_path / "out", max_shard_size=X.nbytes).files) == 2
+    assert not rt.diff(tied, tmp_path / "out")
+
+
 def llama(folder, seed):
     torch.manual_seed(seed)
     config = tf.LlamaConfig(

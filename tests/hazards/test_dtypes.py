@@ -236,3 +236,17 @@ def test_held_views_do_not_block_swapping_conversion():
             assert not model[0].weight.any()
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def test_packed_4_bit_floats_refuse_arithmetic_and_casts():
+    bits, floats = torch.ones(4, dtype=torch.uint8), torch.ones(4)
+    packed, plain = rt.weights(bits.view(torch.float4_e2m1fn_x2)), rt.weights(floats)
+    for write in (
+        lambda: packed.__imul__(2),
+        lambda: plain.__iadd__(packed),
+        lambda: packed.__setitem__(..., 0),
+        lambda: plain.__setitem__(..., packed),
+    ):
+        with pytest.raises(rt.RetouchError, match="4"):
+            write()
+    assert bits.tolist() == floats.tolist() == [1] * 4

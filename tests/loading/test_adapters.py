@@ -202,3 +202,17 @@ def test_a_transpose_after_an_overlap_turns_the_kept_values_too():
     expected[:3, :2] = source
     rt.load(layer, {"weight": source}, adapt=[rt.adapt.overlap(), rt.adapt.transpose()])
     assert layer(torch.eye(5)).equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "options"),
+    [
+        (rt.adapt.overlap, {"blocks": {0: (True, 1)}}),
+        (rt.adapt.interpolate, {"grid": ((-2, -2), (-3, -3))}),
+        (rt.adapt.interpolate, {"grid": ((0,), (9,))}),
+        (rt.adapt.interpolate, {"grid": ((float("inf"),), (9,))}),
+    ],
+)
+def test_counts_that_would_fail_in_the_middle_of_a_write(adapter, options):
+    with pytest.raises(rt.RetouchError, match=next(iter(options))):
+        adapter(**options)

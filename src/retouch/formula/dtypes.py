@@ -31,6 +31,8 @@ class Typed(NamedTuple):
 @lru_cache(maxsize=1024)
 def typed(steps: Steps, operands: tuple[torch.dtype, ...], double: bool) -> Typed:
     """Type a program: floats run in float32, or float64 if `double`, and integers in int64."""
+    if steps and torch.float4_e2m1fn_x2 in operands:
+        raise RetouchTypeError("packed 4-bit floats can be copied, but take no arithmetic.")
     floats = (torch.float64, torch.complex128) if double else (torch.float32, torch.complex64)
     by_kind = (torch.bool, torch.int64, *floats)
     kinds, dtypes = [kind(dtype) for dtype in operands], []

@@ -59,7 +59,9 @@ def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
 
 def needs_scan(value: Value, dtype: torch.dtype) -> bool:
     """Whether `cast_problem` depends on the elements, and so must be asked on every write."""
-    if value.dtype == dtype or not _narrows(value.dtype, dtype):
+    if value.dtype == dtype or torch.float4_e2m1fn_x2 in (value.dtype, dtype):
+        return False
+    if not _narrows(value.dtype, dtype):
         return False
     if not isinstance(value, Expression) or kind(dtype) < FLOAT or dtype.itemsize == 1:
         return True

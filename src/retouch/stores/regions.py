@@ -17,6 +17,8 @@ class Index:
 
     def __init__(self, key: Any) -> None:
         self.key = tuple(map(_own, key if isinstance(key, tuple) else (key,)))
+        if sum(k is Ellipsis for k in self.key) > 1:
+            raise RetouchIndexError("an index can hold ... only once.")
         # Ints, slices and `...` pick a box, which is a view and can be read in pieces.
         self.is_box = all(type(k) in (int, slice) or k is Ellipsis for k in self.key)
 

@@ -64,7 +64,8 @@ class Interpolate(Adapter):
         try:
             grids = None if grid is None else tuple(tuple(map(int, side)) for side in grid)
             valid = grids is None or (len(grids) == 2 and len(grids[0]) == len(grids[1]) in _MODES)
-        except (TypeError, ValueError):
+            valid = valid and all(n > 0 for side in grids or () for n in side)
+        except (TypeError, ValueError, OverflowError):
             valid = False
         if not valid:
             raise RetouchValueError(

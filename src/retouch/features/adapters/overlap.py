@@ -76,7 +76,7 @@ class Overlap(Adapter):
 def _is_counts(spec: Any, depth: int = 0) -> bool:
     if isinstance(spec, list | tuple) and (depth == 0 or (depth == 1 and len(spec) == 2)):
         return all(_is_counts(part, depth + 1) for part in spec)
-    return isinstance(spec, int)
+    return type(spec) is int
 
 
 def _wider(a: torch.dtype, b: torch.dtype) -> torch.dtype:

@@ -160,11 +160,12 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
             f"cannot read {error.filename or source}: {error.strerror}."
         ) from error
     checkpoint.folder = folder
-    if set(checkpoint.states) == {""} and checkpoint.metadata:
-        state = dict(checkpoint.states[""])
-        ties = safetensors.take_ties(checkpoint.metadata, state, path)
-        checkpoint.states = {"": state | {name: state[twin] for name, twin in ties.items()}}
     return checkpoint
+
+
+def _with_ties(state: Mapping[str, Any], metadata: dict[str, str], path: Path) -> dict[str, Any]:
+    ties = safetensors.take_ties(metadata, state, path)
+    return {**state, **{name: state[twin] for name, twin in ties.items()}}
 
 
 def _read(file: OpenFile, may_index: bool) -> Checkpoint:
@@ -173,7 +174,8 @@ def _read(file: OpenFile, may_index: bool) -> Checkpoint:
     kind = format_of(file)
     if kind == "safetensors":
         tensors, metadata = safetensors.read(file)
-        return Checkpoint(file.path, None, {"": tensors}, metadata=metadata, files=[file])
+        state = _with_ties(tensors, metadata, file.path)  # each shard records its own
+        return Checkpoint(file.path, None, {"": state}, metadata=metadata, files=[file])
     if kind != "index":
         return _read_pickle(file, kind == "zip")
     if not may_index:
@@ -193,10 +195,11 @@ def _read_shards(index: OpenFile) -> Checkpoint:
                 "the shards come from different checkpoints; get them all again."
             )
         state[name] = states[path][name]
+    metadata = {k: v for shard in reversed(shards.values()) for k, v in shard.metadata.items()}
     return Checkpoint(
         index.path,
-        states={"": state},
-        metadata={k: v for shard in reversed(shards.values()) for k, v in shard.metadata.items()},
+        states={"": _with_ties(state, metadata, index.path)},
+        metadata=metadata,
         files=[file for shard in shards.values() for file in shard.files],
     )
 

@@ -12,7 +12,13 @@ from typing import Any, Literal
 import torch
 
 from retouch.base import private
-from retouch.base.errors import Problems, RetouchError, RetouchOSError, RetouchValueError
+from retouch.base.errors import (
+    Problems,
+    RetouchError,
+    RetouchOSError,
+    RetouchValueError,
+    checked_name,
+)
 from retouch.base.names import brief
 from retouch.stores.files import safetensors
 from retouch.stores.files.companions import leftovers_in
@@ -93,6 +99,8 @@ def plan_files(path: Path, contents: Contents, limit: int | str | None) -> dict[
     refuse_hub_cache(path if kind == "folder" else path.parent)
     if limit is not None and kind != "folder":
         raise RetouchValueError(f"shards need a folder; drop the suffix {path.suffix} or the size.")
+    for name in *contents.tensors, *contents.ties:
+        checked_name(name)  # or the file would not open again
     for name, item in contents.objects.items():
         if holds_stand_in(item):
             problems.add(
@@ -189,12 +197,8 @@ def _write_folder(
     for name, data in contents.companions.items():
         if (final / name).is_file() and (final / name).read_bytes() == data:
             continue
-        if "/" in name and final.exists():  # a subfolder that exists cannot switch with the rest
-            with publishing((final / name).parent) as inner:
-                (inner / Path(name).name).write_bytes(data)
-        else:
-            (new / name).parent.mkdir(exist_ok=True)
-            (new / name).write_bytes(data)
+        (new / name).parent.mkdir(exist_ok=True)
+        (new / name).write_bytes(data)
 
 
 def _write_torch(path: Path, contents: Contents, fill: Fill) -> None:

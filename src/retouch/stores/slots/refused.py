@@ -59,7 +59,13 @@ def opaque(tensor: Tensor) -> Value:
     def read() -> Tensor:
         detached = tensor.detach()
         if tensor.layout is not torch.strided:
-            return dense(detached)
+            try:
+                return dense(detached)
+            except RuntimeError as error:  # a few stored values can stand for any shape
+                raise RetouchValueError(
+                    f"cannot read a sparse tensor of shape {tuple(tensor.shape)} as a dense one "
+                    f"({str(error)[:200]}). Select the other tensors."
+                ) from error
         if tensor.is_nested:
             raise RetouchValueError("cannot read a nested tensor; pad it into an ordinary one.")
         return detached.dequantize().to(dtype)
