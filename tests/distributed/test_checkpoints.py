@@ -128,7 +128,7 @@ def test_what_is_incomplete_is_named(tmp_path):
 def test_altered_bytes_load_or_change_nothing(tmp_path, name):
     path, choose, failures = saved(mlp().state_dict(), tmp_path) / name, random.Random(0), 0
     whole = path.read_bytes()
-    for _ in range(int(os.environ.get("RETOUCH_FUZZ", 300))):
+    for _ in range(300 * int(os.environ.get("FUZZ_SCALE", 1))):
         data, model = bytearray(whole), nn.Sequential(*mlp())
         data[choose.randrange(len(data))] = choose.randrange(256)
         path.write_bytes(data)

@@ -36,7 +36,7 @@ from retouch.stores.store import Store
 from retouch.stores.structure import saves_its_own_way
 from retouch.stores.values import Box, Value, boxes
 
-RELAYED = 1 << 22  # elements of a sharded tensor that travel at a time
+RELAYED = 1 << 21  # elements of a sharded tensor that travel at a time
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,7 +1,10 @@
 """Runs a model on an example and watches its operations, leaving the model as it was."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -102,6 +105,24 @@ class Sketch(NamedTuple):
         """Whether two activations hold the same values, up to rounding."""
         limit = max(self.slack, other.slack) * self.scale
         return all(abs(a - b) <= limit for a, b in zip(self.moments, other.moments, strict=True))
+
+
+class Sketches:
+    """Finds the activations that match another, without looking at each."""
+
+    def __init__(self, sketches: Iterable[Sketch | None]) -> None:
+        self._sorted = sorted((s.scale, n, s) for n, s in enumerate(sketches) if s)
+        self._slack = max((s.slack for *_, s in self._sorted), default=0)
+
+    def like(self, other: Sketch | None) -> list[int]:
+        """The positions of those that match, in order."""
+        if other is None:
+            return []
+        reach = 2 * max(self._slack, other.slack)  # the scale is one of the moments
+        ends = other.scale * (1 - reach), other.scale * (1 + reach) if reach < 1 else math.inf
+        start = bisect_left(self._sorted, ends[0], key=itemgetter(0))
+        near = self._sorted[start : bisect_right(self._sorted, ends[1], key=itemgetter(0))]
+        return sorted(n for _, n, s in near if s.matches(other))
 
 
 def tolerance_for(*dtypes: torch.dtype) -> float:

@@ -5,13 +5,14 @@ reference. That tells apart tensors of one shape, whatever order the two models 
 """
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from retouch.features.loading.uses import Use
+from retouch.features.tracing import Sketches
 
 MOST_PARTS = 3  # every order of up to this many parts is tried
 
@@ -40,6 +41,7 @@ class Pairing:
     def __init__(self, reference: Sequence[Use], orders: dict[Hashable, int]) -> None:
         self.reference, self.orders = reference, orders
         self.free = dict.fromkeys(reference)
+        self._inputs = Sketches(use.input for use in reference)
         self.place = {use: n for n, use in enumerate(reference)}
         self.pairs: dict[Use, list[Part]] = {}
         self.choices: dict[Hashable, int] = {}  # how many orders each kind of sibling group has
@@ -66,13 +68,21 @@ class Pairing:
         after = self._after_last(use)
         if after and use.follows:
             return after
-        same = [u for u in self.free if u.shape == use.shape and u.slot.buffer == use.slot.buffer]
-        in_role = [u for u in same if u.role == use.role]
-        twin = next((u for u in in_role if _same_input(u, use)), None)
+
+        def alike(other: Use) -> bool:
+            return other.shape == use.shape and other.slot.buffer == use.slot.buffer
+
+        twin = next((u for u in self._fed_like(use) if alike(u) and u.role == use.role), None)
         if twin is None and after:
             return after
-        twin = twin or next(iter(in_role or same), None)
+        twin = twin or next((u for u in self.free if alike(u) and u.role == use.role), None)
+        twin = twin or next(filter(alike, self.free), None)
         return [_whole(twin)] if twin else []
+
+    def _fed_like(self, use: Use) -> list[Use]:
+        """The free tensors of the reference that had the same input."""
+        found = (self.reference[n] for n in self._inputs.like(use.input))
+        return [other for other in found if other in self.free]
 
     def _after_last(self, use: Use) -> list[Part]:
         """The tensors that come straight after the last ones, cut the same way: a bias, mostly."""
@@ -90,15 +100,21 @@ class Pairing:
 
     def _siblings(self, use: Use) -> list[Part]:
         outputs, inputs = use.shape
-        fitting = [u for u in self.free if u.role == "matrix" and u.shape[1] == inputs]
+
+        def fitting(uses: Iterable[Use]) -> Iterator[Use]:
+            return (u for u in uses if u.role == "matrix" and u.shape[1] == inputs)
+
         waiting = [part for part in self._waiting if part.use.shape[1] == inputs]
         if not any(_same_input(part.use, use) for part in waiting):
-            group = [u for u in fitting if _same_input(u, use)]
+            group, nearest = (
+                [*fitting(self._fed_like(use))],
+                [*itertools.islice(fitting(self.free), MOST_PARTS)],
+            )
             if 0 < sum(u.shape[0] for u in group) < outputs:  # as in cross-attention
-                group = fitting[:MOST_PARTS]
+                group = nearest
             if group or not waiting:
-                like = [u for u in fitting if u.shape[0] == outputs][:1]
-                waiting = self._ordered(group or like or fitting[:MOST_PARTS], use.shape)
+                like = (u for u in fitting(self.free) if u.shape[0] == outputs)
+                waiting = self._ordered(group or [*itertools.islice(like, 1)] or nearest, use.shape)
             else:
                 waiting = list(waiting)
             self._waiting = [part for part in self._waiting if part not in waiting] + waiting

@@ -15,7 +15,7 @@ from retouch.features.loading.renaming import generalise
 from retouch.features.loading.report import Report
 from retouch.features.loading.rules import Names, Rules
 from retouch.features.loading.uses import Tracker, Use
-from retouch.features.tracing import run
+from retouch.features.tracing import Sketches, run
 from retouch.features.trial import trial, trial_of
 from retouch.plan.view import View
 from retouch.stores.module import module_store
@@ -53,6 +53,7 @@ def discover(model: nn.Module, reference: nn.Module, example: Any, given: Rules)
     uses: list[Use] = []
     theirs = Tracker(reference, uses.append)
     expected = run(reference, example, theirs)
+    known = Sketches(theirs.inputs)
 
     def attempt(
         orders: dict[Hashable, int], check: bool = False
@@ -63,7 +64,7 @@ def discover(model: nn.Module, reference: nn.Module, example: Any, given: Rules)
             error = gap(expected, run(model, example, ours))[1]
             if check:
                 _check(reference, model, example)
-        strangers = sum(not any(map(seen.matches, theirs.inputs)) for seen in ours.inputs)
+        strangers = sum(not known.like(seen) for seen in ours.inputs)
         return (strangers, error), pairing
 
     score, best = attempt({})

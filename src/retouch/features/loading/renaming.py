@@ -2,19 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from itertools import accumulate, pairwise
-
-import torch
 
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import fill, quote, split_numbers
 from retouch.features.adapters.base import Adapter, Transpose
 from retouch.features.loading.rules import Names
 from retouch.features.loading.sources import Item
+from retouch.stores.mosaic import joined
 from retouch.stores.regions import Index, region
 from retouch.stores.store import Listing, no_match
-from retouch.stores.values import Lazy, Shape, Value
+from retouch.stores.values import Shape
 
 _HOLE = re.compile(r"\{(\w+)\}")
 MOST_HOLES = 6
@@ -155,11 +153,7 @@ def _recut(
         )
     values = [part.value for part in parts]
     dtype = max((value.dtype for value in values), key=lambda dtype: dtype.itemsize)
-    whole = (
-        values[0]
-        if len(parts) == 1
-        else Lazy(shape, dtype, partial(_cat, values, axis, dtype), values)
-    )
+    whole = values[0] if len(parts) == 1 else joined(values, axis, dtype)
     if len(news) == 1:
         return [Item(whole, origins, ("concatenated",))]
     if len(shapes) == len(news) and all(shapes) and sum(s[axis] for s in shapes) == shape[axis]:
@@ -181,10 +175,6 @@ def _joined(shapes: Sequence[Shape], axis: int) -> Shape | None:
         return None
     before, after = rests.pop()
     return (*before, sum(shape[axis] for shape in shapes), *after)
-
-
-def _cat(values: Sequence[Value], axis: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.cat([value.load().to(dtype) for value in values], axis)
 
 
 def generalise(

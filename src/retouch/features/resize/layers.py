@@ -20,7 +20,7 @@ from retouch.stores.memory import Memory
 from retouch.stores.slot import Site, Slot
 from retouch.stores.slots.plain import Plain
 from retouch.stores.slots.refused import is_lazy
-from retouch.stores.store import Store
+from retouch.stores.store import Listing, Store
 from retouch.stores.values import Shape
 from retouch.stores.wrappers import class_names
 
@@ -147,7 +147,7 @@ class Reshaping:
         vocabularies = vocabularies or Vocabularies(listing)
         shapes: dict[Site, dict[str, Shape]] = {}
         for slot, tensor in self.slots:
-            if reason := self._refusal(slot, tensor):
+            if reason := self._refusal(slot, tensor, listing):
                 problems.add(CANNOT, slot.name, reason)
             elif slot.site:
                 shapes.setdefault(slot.site, {})[slot.attribute] = tensor.shape
@@ -174,7 +174,7 @@ class Reshaping:
         ):
             problems.add(CANNOT, next(iter(new)), reason)
 
-    def _refusal(self, slot: Slot, new: Tensor) -> str | None:
+    def _refusal(self, slot: Slot, new: Tensor, listing: Listing) -> str | None:
         if slot.share:
             return "it is sharded; resize before sharding, or rt.load into a new model with adapt="
         if not isinstance(slot, Plain):
@@ -185,7 +185,7 @@ class Reshaping:
                 else slot.refusal()
                 or "it is computed from other tensors; resize before adding that"
             )
-        listing, site = self.store.listing(), slot.site
+        site = slot.site
         if slot.parent_name:
             return (
                 f"it is a raw tensor of {slot.parent_name}; resize before pruning or parametrizing"

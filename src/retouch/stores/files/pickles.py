@@ -103,9 +103,7 @@ def _records(file: OpenFile) -> dict[int, int] | None:
         return None
     records = {}
     for info in data:
-        lengths = file.read(info.header_offset + 26, 4)
-        extra = int.from_bytes(lengths[:2], "little") + int.from_bytes(lengths[2:], "little")
-        records[info.header_offset + 30 + extra] = info.file_size
+        records[file.zip_data(info.header_offset)] = info.file_size
     return records
 
 
