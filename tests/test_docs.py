@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import mypy.api
 import pytest
 
 from retouch.cli.main import run
@@ -12,6 +13,7 @@ from retouch.cli.main import run
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|pycon|console|toml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+UNANNOTATED = "# mypy: allow-untyped-defs, allow-untyped-calls\n"
 
 
 class Checker(doctest.OutputChecker):
@@ -51,3 +53,21 @@ def test_links_lead_somewhere(page):
             r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE
         )
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+
+
+def test_the_code_in_the_docs_passes_mypy(tmp_path):
+    """Lines that show a mistake of plain torch carry an ignore; real misuse must be caught."""
+    parser = doctest.DocTestParser()
+    for page in PAGES:
+        parts = [
+            text if language == "python" else "".join(e.source for e in parser.get_examples(text))
+            for language, text in BLOCK.findall(page.read_text())
+            if language in ("python", "pycon")
+        ]
+        (tmp_path / f"page_{page.stem}.py").write_text(UNANNOTATED + "".join(parts))
+    mistakes = ["rt.weight(1)", 'rt.trial(1, devise="cpu")', "rt.diff(1, 2).changed + 1"]
+    (tmp_path / "wrong.py").write_text("\n".join(["import retouch as rt", *mistakes]))
+    options = ["--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"]
+    report = mypy.api.run([*map(str, [*options, tmp_path])])[0]
+    errors = re.findall(r"(\w+\.py:\d+): error", report)
+    assert errors == ["wrong.py:2", "wrong.py:3", "wrong.py:4"], report

@@ -68,7 +68,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def _lazily(name: str) -> Any:
     if name == "adapt":
         return import_module("retouch.adapt")
     for home, names in _HOMES.items():
@@ -76,6 +76,10 @@ def __getattr__(name: str) -> Any:
             value = globals()[name] = getattr(import_module(f"retouch.{home}"), name)
             return value
     raise AttributeError(f"module 'retouch' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # a checker would take any misspelt name for one of these
+    __getattr__ = _lazily
 
 
 def __dir__() -> list[str]:

@@ -231,3 +231,13 @@ def test_a_float64_scalar_keeps_its_precision():
     z = torch.zeros(1, dtype=torch.complex128)
     rt.weights(z)["tensor"][0] = 0.1j
     assert z.item() == 0.1j
+
+
+def test_a_formula_over_a_slice_notices_a_write_to_the_whole():
+    whole, target = torch.ones(4), torch.zeros(2)
+    tail, head = (rt.weights(part) * 2 for part in (whole[2:], whole[:2].clone()))
+    rt.weights(whole)[...] = 5
+    with pytest.raises(rt.RetouchError, match="after the formula was built"):
+        rt.weights(target)[...] = tail
+    rt.weights(target)[...] = head
+    assert target.tolist() == [2, 2]

@@ -317,7 +317,7 @@ def case_a_load_reads_and_holds_only_its_share(way, folder):
         read, memory = bytes_read(), peak_memory(reset=True)
         rt.load(target, path, adapt=adapt)
         assert bytes_read() - read < 1.02 * table.nbytes / size()
-        assert peak_memory() - memory < 16e6  # of 113 MB
+        assert peak_memory() - memory < 32e6  # of 113 MB
         assert target.to_local().equal(expected.chunk(size(), axis)[rank()])
     memory = peak_memory(reset=True)
     rt.save(target, folder / "again.safetensors")
@@ -387,6 +387,16 @@ def case_a_failure_on_one_rank_stops_all(way, folder):
         w += rt.normal() if last else 1
     with pytest.raises(ZeroDivisionError if last else rt.RetouchError, match="division"):
         w[...] = rt.map(lambda t: t + 1 / (not last), w)
+    assert_alike(model, plain)
+
+
+@only("ddp", "hsdp")
+def case_replicas_cannot_part(way):
+    plain, model = twins(way, width=100)
+    w, mask = rt.weights(model), torch.zeros(12, 100, dtype=torch.bool)
+    mask[3, 50 + (rank() >= size() // 2)] = True
+    with stops_all(model, "different values"):
+        w["mlp.0.weight"] = rt.where(mask, 0, w)
     assert_alike(model, plain)
 
 

@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections.abc import Hashable, Iterable
 
+from retouch.stores.memory import Ranges, Span
 from retouch.stores.slot import Slot
 
 Marks = frozenset[Hashable]
@@ -17,10 +18,10 @@ _watching: dict[int, "weakref.ref[Watch]"] = {}  # by the time each began
 def marks_of(slots: Iterable[Slot]) -> Marks:
     """What identifies the memory behind some slots."""
     return frozenset(
-        leaf.memory.address if leaf.memory else leaf.identity
+        Span(leaf.memory.address, leaf.memory.end) if leaf.memory else leaf.identity
         for slot in slots
         for leaf in slot.holders()
-    ) - {0}
+    )
 
 
 class Watch:
@@ -44,7 +45,12 @@ class Watch:
             return []
         later = [marks for marks, time in _written.copy().items() if time > self.since]
         written = later[0] if len(later) == 1 else frozenset().union(*later)
-        return [slot for slot in slots if not written.isdisjoint(marks_of([slot]))]
+        ranges = Ranges([mark for mark in written if type(mark) is Span])
+
+        def hit(mark: Hashable) -> bool:
+            return ranges.overlaps(mark) if type(mark) is Span else mark in written
+
+        return [slot for slot in slots if any(map(hit, marks_of([slot])))]
 
 
 def record(marks: Marks) -> None:

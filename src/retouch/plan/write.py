@@ -16,7 +16,7 @@ from retouch.engines.statistics import within_limits
 from retouch.engines.task import Task
 from retouch.plan import history
 from retouch.plan.casts import cast_problem, is_range_check, needs_scan
-from retouch.plan.collective import check_agreement, is_common
+from retouch.plan.collective import Common, check_agreement, is_common
 from retouch.plan.overlap import CONFLICT, Job, disagree, staged, untangle
 from retouch.stores.memory import Memory, memories_in
 from retouch.stores.regions import Index, Patched, region
@@ -97,7 +97,7 @@ class Write:
         self._ranges: list[tuple[str, Value, Value]] = []  # narrowing copies to scan
         self._prepared: Prepared | None = None
         self._observe = observer.get()
-        self._common: list[tuple[Slot, Value, Value]] | None = [] if ranks.joined() else None
+        self._common: list[Common] | None = [] if ranks.joined() else None
         for entry in entries:
             self._add(entry.slot, entry.value, entry.index)
         # All at once, since each look at an accelerator's values waits for it.
@@ -114,13 +114,14 @@ class Write:
         if reason := slot.refusal():
             self._refuse(slot, value, target, reason)
             return
-        if self._common is not None:
-            self._common += [(slot, target, value)] * is_common(slot)
-            if type(value) is not Shard and holds_shard(value):
-                self.problems.add(_REARRANGED[0], slot.name, "", _REARRANGED[1])
-                return
-        if (slot.share or type(value) is Shard) and value.shape in ((), target.shape):
+        if self._common is not None and type(value) is not Shard and holds_shard(value):
+            self.problems.add(_REARRANGED[0], slot.name, "", _REARRANGED[1])
+            return
+        shape, whole = target.shape, value
+        if (slot.share or type(value) is Shard) and value.shape in ((), shape):
             target, value = local(target), local(shared_like(value, target))
+        if self._common is not None and is_common(slot):
+            self._common.append(Common(slot, shape, whole, value))
         if (value.dtype != target.dtype or value.shape != target.shape) and not self._fits(
             slot, value, target
         ):

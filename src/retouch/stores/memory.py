@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from operator import gt
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -166,15 +166,22 @@ def view(block: Tensor, offset: int, layout: Layout) -> Tensor:
     )
 
 
+class Span(NamedTuple):
+    """A range of addresses, which keeps no tensor alive."""
+
+    address: int
+    end: int
+
+
 class Ranges:
     """A set of address ranges."""
 
-    def __init__(self, memories: Sequence[Memory]) -> None:
+    def __init__(self, memories: Sequence[Memory | Span]) -> None:
         pairs = sorted([(m.address, m.end) for m in memories if m.address != m.end])
         self.starts = [start for start, _ in pairs]
         self.ends = list(accumulate([end for _, end in pairs], max))
 
-    def overlaps(self, memory: Memory) -> bool:
+    def overlaps(self, memory: Memory | Span) -> bool:
         """Whether `memory` reaches into any range."""
         before = bisect_left(self.starts, memory.end)
         return before > 0 and self.ends[before - 1] > memory.address != memory.end

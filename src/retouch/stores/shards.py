@@ -24,7 +24,8 @@ class Share:
 
     mesh: Any
     where: Box | Tensor  # a box, or a mask whose true elements are held in a row
-    first: bool  # whether this rank comes first among those that hold the same elements
+    replicated: bool  # whether other ranks hold the same elements
+    first: bool  # whether this rank comes first among those that do
     # How each axis is divided (None if it is not), and what else decides who holds what. These
     # are the same on every rank, so all agree on whether two tensors are divided alike.
     axes: tuple[Hashable, ...]

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
-from typing import Any, NoReturn
+from types import EllipsisType
+from typing import Any, NoReturn, Self, overload
 
 from torch import Tensor
 
@@ -72,6 +73,10 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
         handle = Handle(self._view, slot)
         return guard(handle.tensor, handle)
 
+    @overload
+    def __getitem__(self, name: str) -> Tensor: ...
+    @overload
+    def __getitem__(self, name: EllipsisType) -> Self: ...
     def __getitem__(self, name: Any) -> Any:
         return self if name is Ellipsis else self._tensor(self._slot(name))
 

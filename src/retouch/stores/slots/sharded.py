@@ -106,11 +106,11 @@ def _share(held: Any) -> Share | str:
             chunk = -(-len(span) // mesh.size(n))
             span = span[place[n] * chunk : (place[n] + 1) * chunk]
         box.append(slice(span.start, span.stop, 1))
-    first = not any(at for at, p in zip(place, placements, strict=True) if p.is_replicate())
+    copies = [n for n, placement in enumerate(placements) if placement.is_replicate()]
     axes = tuple(
         (n, *order) if order else None for n, order in zip(held.shape, orders, strict=True)
     )
-    return Share(mesh, tuple(box), first, axes)
+    return Share(mesh, tuple(box), bool(copies), not any(place[n] for n in copies), axes)
 
 
 def unless_over_shards(computed: Slot) -> Slot:
