@@ -124,3 +124,14 @@ def test_a_tensor_held_since_before_its_name_was_untied_leaves_the_other_name_al
     held.mul_(2)
     assert torch.equal(model[1](x), 2 * before)
     assert torch.equal(model[0](x), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("operation", ["add_", "sub_", "mul_", "div_"])
+@pytest.mark.parametrize("number", [0.3, 7])
+def test_in_place_arithmetic_with_a_number_rounds_once(engine, dtype, operation, number):
+    layer = nn.Linear(40, 30, dtype=dtype)
+    expected = layer.weight.detach().to(torch.float32, copy=True)
+    for tensor in rt.weights(layer)["weight"], expected:
+        getattr(tensor, operation)(number)
+    assert layer.weight.equal(expected.to(dtype))

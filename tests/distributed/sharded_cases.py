@@ -438,6 +438,8 @@ def case_gathered_parameters_never_swallow_a_write(way):
         assert rt.explain(held["gate.weight"], model).reaches_model
     assert_alike(model, plain)
     assert not rt.audit(model)
+    rt.weights(model)["emb.weight"] = torch.nan
+    assert [finding.kind for finding in rt.audit(model)] == ["non_finite"]
 
 
 @only("ddp")

@@ -352,3 +352,16 @@ rt.load(torch.nn.Linear(2, 2), {"weight": torch.ones(2, 2).half(), "bias": torch
 def test_shell_completion():
     words = {"_RETOUCH_COMPLETE": "complete_bash", "COMP_WORDS": "retouch me", "COMP_CWORD": "1"}
     assert subprocess.check_output(RETOUCH, env=os.environ | words).split() == [b"merge"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int16])
+def test_the_statistics_of_16_bit_tensors_are_those_of_their_values(tmp_path, capsys, dtype):
+    narrow = (torch.randn(1500, 1000) * 30).to(dtype)
+    if dtype.is_floating_point:
+        narrow[0, :5], narrow[1, :3], narrow[2] = torch.nan, -torch.inf, -0.0
+    rt.save({"narrow": narrow, "wide": narrow.double()}, tmp_path)
+    run(["show", str(tmp_path), "--stats", "--json"])
+    a, b = json.loads(capsys.readouterr().out)["tensors"]
+    fields = "min", "max", "sparsity", "nans", "infinities", "histogram"
+    assert [a[field] for field in fields] == [b[field] for field in fields]
+    assert sum(a["histogram"]) == narrow.double().isfinite().sum()

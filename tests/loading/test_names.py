@@ -310,3 +310,15 @@ def test_other_peft_sources(tmp_path):
     torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
     rt.load(base, source.state_dict(), unused="*.lora_*")
     assert torch.equal(base(X), source(X))
+
+
+def test_parts_of_different_dtypes_are_joined_without_rounding():
+    parts = {"a": torch.ones(1, 1).bfloat16(), "b": torch.full((1, 1), 1.001).half()}
+    plan = rt.fit(
+        parts,
+        layer := nn.Linear(2, 1, False),
+        rename={("a", "b"): "weight"},
+        adapt=lambda t, _: t.T,
+    )
+    plan.apply()
+    assert layer(torch.tensor([0.0, 1.0])).item() == parts["b"].item() != 1

@@ -62,7 +62,7 @@ def _group(table: Table) -> None:
 def _add_statistics(
     listing: Listing, slots: list[Slot], table: Table, tensors: list[dict[str, Any]]
 ) -> None:
-    from retouch.engines.statistics import summarise
+    from retouch.engines.summary import summarise
 
     once, found = listing.distinct(slots), {}
     with progress("reading", sum(slot.value.nbytes for slot in once)) as advance:

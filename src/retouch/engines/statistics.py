@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -154,42 +153,3 @@ def misfit(value: Value, dtype: torch.dtype) -> str | None:
             if not low <= end <= high:
                 return f"{end:g} does not fit in {dtype_name(dtype)}"
     return None
-
-
-@dataclass(frozen=True)
-class Summary:
-    """The range and histogram cover the finite elements; complex ones count by magnitude."""
-
-    min: float
-    max: float
-    sparsity: float
-    nans: int
-    infinities: int
-    histogram: list[int]
-
-
-def summarise(value: Value, bins: int = 12) -> Summary:
-    """Describe the elements, in two passes."""
-
-    def reals() -> Iterator[Tensor]:
-        for x in pieces(value):
-            narrow = x.dtype in (torch.float32, torch.bfloat16, torch.float16)
-            yield x.float() if narrow else wide(x).abs() if x.is_complex() else wide(x)
-
-    low, high, zeros, nans, infinities = math.inf, -math.inf, 0, 0, 0
-    for x in reals():
-        zeros += len(x) - int(x.count_nonzero())
-        ends = [end.item() for end in x.aminmax()]
-        if not all(map(math.isfinite, ends)):
-            nans, infinities = nans + int(x.isnan().sum()), infinities + int(x.isinf().sum())
-            ends = [end.item() for end in x[x.isfinite()].aminmax()] if x.isfinite().any() else []
-        low, high = min([low, *ends]), max([high, *ends])
-    counts = torch.zeros(bins, dtype=torch.float64, device="cpu")
-    if low == high:
-        counts[bins // 2] = value.numel - nans - infinities
-    scale = max(abs(low), abs(high))  # the range of a mask's values would overflow float32
-    for x in reals() if low < high else ():
-        x = (x[x.isfinite()] if nans or infinities else x).double() / scale
-        counts += torch.histc(x, bins, low / scale, high / scale).cpu()
-    low, high = (low, high) if low <= high else (math.nan, math.nan)
-    return Summary(low, high, zeros / max(value.numel, 1), nans, infinities, counts.long().tolist())

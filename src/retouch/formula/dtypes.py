@@ -1,6 +1,6 @@
 """The dtype that each step of a program runs in."""
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,14 @@ def kind(dtype: torch.dtype) -> int:
     if dtype.is_floating_point:
         return FLOAT
     return COMPLEX if dtype.is_complex else BOOL if dtype == torch.bool else INTEGER
+
+
+def widest(*dtypes: torch.dtype) -> torch.dtype:
+    """A dtype that holds all of these. Torch cannot promote the 8-bit floats."""
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
+    usual = (torch.float32 if d.itemsize == 1 and d.is_floating_point else d for d in dtypes)
+    return reduce(torch.promote_types, usual)
 
 
 class Typed(NamedTuple):

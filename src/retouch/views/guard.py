@@ -12,12 +12,16 @@ from retouch.base.errors import RetouchValueError
 from retouch.base.names import quote
 from retouch.plan.collective import writing
 from retouch.stores.mapping import as_tensor
+from retouch.stores.memory import overlaps_itself
 from retouch.views.formula import Arithmetic
 from retouch.views.handles import Handle
-from retouch.views.in_place import on_copies, set_item
+from retouch.views.in_place import on_copies, set_item, step
 
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift matmul"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+STEPS = {"add_": "add", "sub_": "sub", "mul_": "mul", "div_": "div"}
+STEPS |= {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__itruediv__": "div"}
+_HALVES = torch.bfloat16, torch.float16
 _HARMLESS = {"requires_grad_", "detach_", "share_memory_", "__set__"}
 _COPYING = {"__setitem__", "copy_", "zero_", "fill_", "masked_fill_"}
 _RESHAPING = {"resize_", "resize_as_", "set_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
@@ -117,6 +121,10 @@ def _guard_views(result: Any, handle: Handle) -> Any:
     return result
 
 
+def _is_plain_number(item: object) -> bool:
+    return type(item) is float or (type(item) is int and abs(item) < 2**53)
+
+
 def _write(func: Any, name: str, args: Any, kwargs: Any, written: list[Guard]) -> Any:
     handle = written[0].handle
     if name in _RESHAPING:
@@ -131,6 +139,13 @@ def _write(func: Any, name: str, args: Any, kwargs: Any, written: list[Guard]) -
         args = (*args[:2], as_tensor(np.array(args[2]))[0])
     if name == "__setitem__" and handle.is_memory_of(handle.slot()):
         return set_item(handle, *swap(args, _plain))
+    if name in STEPS and not kwargs and len(args) == 2 and _is_plain_number(args[1]):
+        part, slot = args[0].plain, handle.slot()
+        # A 16-bit snapshot must be widened first, and an expanded view is torch's to refuse.
+        usual = part.dtype == torch.float32 or (slot.site and part.dtype in _HALVES)
+        if usual and not overlaps_itself(part) and handle.is_memory_of(slot):
+            step(handle, part, STEPS[name], args[1])
+            return args[0]
 
     def run(copies: list[Tensor]) -> Any:
         by_id = {id(item): copy for item, copy in zip(written, copies, strict=True)}

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from retouch.base.errors import Problems, RetouchValueError
 from retouch.base.names import quote
+from retouch.engines.expression import Constant
 from retouch.plan.assignment import widened
+from retouch.plan.binding import expression
 from retouch.plan.write import Entry, Write
 from retouch.stores.memory import Memory, Ranges, copied, empty, span
 from retouch.stores.regions import Index
@@ -51,6 +53,14 @@ def set_item(handle: Handle, part: Tensor, key: Any, new: Any) -> None:
     if 0 < value.ndim <= len(shape) and all(n in (1, m) for n, m in sizes):
         value = value.expand(shape)
     _checked(handle, Entry(_Part(handle.slot(), part), Memory(value), index), typed_in).commit()
+    handle.wrote()
+
+
+def step(handle: Handle, part: Tensor, operation: str, number: float) -> None:
+    """`part *= number` and the like, on live floats. That cannot fail, so it needs no copy."""
+    slot = _Part(handle.slot(), part)
+    value = expression(((operation, (0, 1)),), [slot.value, Constant(number)], slot.value)
+    _checked(handle, Entry(slot, value)).commit()
     handle.wrote()
 
 

@@ -17,14 +17,12 @@ from retouch.stores.shards import in_place_of, local
 from retouch.stores.slot import Slot
 from retouch.stores.values import Value
 from retouch.views.formula import Formula, apply, node_of
-from retouch.views.guard import guard, swap
+from retouch.views.guard import STEPS, guard, swap
 from retouch.views.handles import Handle
 
 _DESCRIBING = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cpu", "is_cuda"}
 _DESCRIBING |= {"is_meta", "is_quantized", "is_nested", "is_sparse", "itemsize", "nbytes", "size"}
 _DESCRIBING |= {"dim", "numel", "element_size", "is_floating_point", "is_complex", "__len__"}
-_STEPS = {"add_": "add", "sub_": "sub", "mul_": "mul", "div_": "div"}
-_STEPS |= {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__itruediv__": "div"}
 
 
 class ShardGuard(Tensor):
@@ -73,8 +71,8 @@ class ShardGuard(Tensor):
             return None  # torch's own spelling broadcasts
         if index or name in ("copy_", "fill_", "zero_"):
             return lambda: self._assign(value, index)
-        if name in _STEPS:
-            return lambda: self._assign(apply(_STEPS[name], Formula(Ref(self.view_)), value))
+        if name in STEPS:
+            return lambda: self._assign(apply(STEPS[name], Formula(Ref(self.view_)), value))
         return None
 
     @classmethod

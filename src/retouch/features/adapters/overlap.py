@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
 from retouch.base.errors import RetouchValueError
@@ -11,6 +10,7 @@ from retouch.engines.expression import Constant, rounded
 from retouch.features.adapters.base import Adapter, AdaptError, Spot, vocabulary_of
 from retouch.features.adapters.blocks import blocks_of
 from retouch.features.adapters.placement import Placement
+from retouch.formula.dtypes import widest
 from retouch.stores.values import Shape, Value
 
 Fill = Literal["auto", "keep", "zero", "mean"]
@@ -48,7 +48,7 @@ class Overlap(Adapter):
         if placement.old == placement.new:
             return source
         fill = self.fill_for(source.shape, spot)
-        dtype = source.dtype if fill == "zero" else _wider(source.dtype, target.dtype)
+        dtype = source.dtype if fill == "zero" else widest(source.dtype, target.dtype)
         kept = target if fill in ("keep", "rows") else rounded(Constant(0), target.shape, dtype)
         return placement.place(source, kept, dtype, fill)
 
@@ -77,16 +77,6 @@ def _is_counts(spec: Any, depth: int = 0) -> bool:
     if isinstance(spec, list | tuple) and (depth == 0 or (depth == 1 and len(spec) == 2)):
         return all(_is_counts(part, depth + 1) for part in spec)
     return type(spec) is int
-
-
-def _wider(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    return (
-        a
-        if a == b
-        else torch.promote_types(
-            *(torch.float32 if d.itemsize == 1 and d.is_floating_point else d for d in (a, b))
-        )
-    )
 
 
 def is_table(spot: Spot) -> bool:

@@ -12,6 +12,7 @@ from retouch.base.tables import Table, Tabular
 from retouch.engines.statistics import pieces, wide
 from retouch.features.debugging.attributes import listing_of, unregistered
 from retouch.features.resize.optimizers import FOLDED, state_shape
+from retouch.stores.shards import local
 from retouch.stores.slot import Slot, counts_as_buffer
 from retouch.stores.slots.plain import slot_for
 from retouch.stores.store import Listing
@@ -44,7 +45,7 @@ _FAULTS = {
     ),
     "meta": (
         "on the meta device, with no values",
-        'rt.load(model, checkpoint), or rt.init(model, rules, device="cpu")',
+        'give it memory with rt.init(model, rules, device="cpu"); rt.load can then fill it',
     ),
     "non_finite": (
         "holds NaN or infinity",
@@ -236,11 +237,14 @@ def _is_offloaded(slot: Slot) -> bool:
 
 
 def _is_faulty(slot: Slot) -> bool:
-    if not (slot.memory and (slot.value.dtype.is_floating_point or slot.value.dtype.is_complex)):
+    if not (
+        (slot.memory or slot.share)
+        and (slot.value.dtype.is_floating_point or slot.value.dtype.is_complex)
+    ):
         return False
     # Masks and observers keep infinities in buffers on purpose.
     allows_infinity = slot.buffer and not counts_as_buffer(slot.name, slot.value.dtype)
-    for piece in pieces(slot.memory):
+    for piece in pieces(local(slot.value)):
         values = wide(piece) if piece.itemsize == 1 else piece
         if not values.sum().isfinite():  # one quick pass settles nearly every chunk
             if values.isnan().any() if allows_infinity else not values.isfinite().all():

@@ -9,6 +9,7 @@ from retouch.base.names import fill, quote, split_numbers
 from retouch.features.adapters.base import Adapter, Transpose
 from retouch.features.loading.rules import Names
 from retouch.features.loading.sources import Item
+from retouch.formula.dtypes import widest
 from retouch.stores.mosaic import joined
 from retouch.stores.regions import Index, region
 from retouch.stores.store import Listing, no_match
@@ -152,7 +153,7 @@ def _recut(
             f"cannot concatenate or split {', '.join(origins)}, of shapes {have}."
         )
     values = [part.value for part in parts]
-    dtype = max((value.dtype for value in values), key=lambda dtype: dtype.itemsize)
+    dtype = widest(*(value.dtype for value in values))
     whole = values[0] if len(parts) == 1 else joined(values, axis, dtype)
     if len(news) == 1:
         return [Item(whole, origins, ("concatenated",))]

@@ -101,10 +101,7 @@ def _records(file: OpenFile) -> dict[int, int] | None:
     misnamed = file.path.suffix == ".safetensors"
     if misnamed or order != sys.byteorder or any(info.compress_type for info in data):
         return None
-    records = {}
-    for info in data:
-        records[file.zip_data(info.header_offset)] = info.file_size
-    return records
+    return {file.zip_data(info.header_offset): info.file_size for info in data}
 
 
 def _check_sizes(file: OpenFile, entries: list[zipfile.ZipInfo]) -> None:
