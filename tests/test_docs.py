@@ -11,7 +11,7 @@ import pytest
 from retouch.cli.main import run
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|pycon|console|toml)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 UNANNOTATED = "# mypy: allow-untyped-defs, allow-untyped-calls\n"
 

@@ -314,11 +314,6 @@ def test_other_peft_sources(tmp_path):
 
 def test_parts_of_different_dtypes_are_joined_without_rounding():
     parts = {"a": torch.ones(1, 1).bfloat16(), "b": torch.full((1, 1), 1.001).half()}
-    plan = rt.fit(
-        parts,
-        layer := nn.Linear(2, 1, False),
-        rename={("a", "b"): "weight"},
-        adapt=lambda t, _: t.T,
-    )
-    plan.apply()
+    layer, fuse = nn.Linear(2, 1, False), {("a", "b"): "weight"}
+    rt.load(layer, parts, rename=fuse, adapt=lambda joined, _: joined)
     assert layer(torch.tensor([0.0, 1.0])).item() == parts["b"].item() != 1
