@@ -1,9 +1,11 @@
 """Small models, and checks made with plain torch."""
 
+import io
 import os
+import pickle
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -103,3 +105,16 @@ def peak():
 """
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
+
+
+def _reads_legacy_files():
+    torch.save(1, stream := io.BytesIO(), _use_new_zipfile_serialization=False)
+    with suppress(pickle.UnpicklingError):
+        return bool(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
+    return False
+
+
+READS_LEGACY = _reads_legacy_files()
+needs_legacy = pytest.mark.skipif(not READS_LEGACY, reason="torch refuses its old format")
+ZIPPED = [True, pytest.param(False, marks=needs_legacy)]

@@ -166,12 +166,18 @@ def test_what_fsdp_has_gathered(process_group):
     layer = fully_shard(nn.Linear(2, 2, bias=False))
     shard = layer.weight
     assert private.local_of(shard).data_ptr() == shard.to_local().data_ptr()
-    assert not private.gathered_by_fsdp()
+    [unit] = [unit for unit in private.FsdpUnit.all() if unit.pairs()[0][0] is shard]
+    assert not unit.gathered
+    seen = []
+    layer.register_forward_hook(lambda *_: seen.append(unit.running), prepend=True)
     layer(torch.ones(2))
-    [(drop, [(copy, owner)])] = private.gathered_by_fsdp()
-    assert layer.weight is copy is not owner is shard
-    drop()
+    assert (seen, unit.gathered, unit.running) == ([True], True, False)
+    assert unit.pairs()[0][1][0] is layer.weight is not shard
+    unit.drop()
     assert layer.weight is shard
+    layer.unshard(async_op=True)
+    assert unit.gathered
+    assert private.schema_of(torch.ops.aten.add_.Tensor).is_mutable
     old = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
     assert private.is_flattened(*old.parameters())
     assert not private.is_flattened(shard)

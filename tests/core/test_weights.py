@@ -176,3 +176,26 @@ def test_a_module_that_holds_its_parent_is_listed_once():
 def test_importing_needs_neither_torch_nor_numba():
     code = "import sys, retouch; print({'torch', 'numba', 'numpy'} & set(sys.modules))"
     assert python(code).strip() == "set()"
+
+
+def test_an_index_ignores_the_default_device():
+    layer = nn.Linear(2, 3)
+    with torch.device("meta"):
+        rt.weights(layer).at[0] = 0
+        rt.weights(layer).at[[2]] = 0
+    assert (layer(torch.ones(2)) == 0).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda m: rt.load("model.safetensors", m), "model comes first"),
+        (lambda m: rt.save("model.safetensors", m), "path comes second"),
+        (lambda m: rt.trial("encoder.*"), r"\.each\[pattern\]"),
+        (lambda m: rt.load(m, "https://huggingface.co/owner/name/tree/main"), "hf://owner/name\\."),
+        (lambda m: float(rt.weights(m).std()), r"rt\.snapshot\(formula\)\[name\]"),
+    ],
+)
+def test_a_newcomers_mistake_gets_the_right_spelling(mistake, advice):
+    with pytest.raises(rt.RetouchError, match=advice):
+        mistake(nn.Linear(2, 2))

@@ -144,7 +144,8 @@ def test_sound_models_pass_and_stay_unchanged():
     )
     with unchanged(model):
         assert found(model, torch.optim.Adam(model.parameters())) == {}
-    for other in torch.compile(mlp(2, 2)), torch.jit.script(mlp(2, 2)), nn.LazyLinear(2):
+    scripted = [torch.jit.script(mlp(2, 2))] if hasattr(torch.jit, "script") else []
+    for other in torch.compile(mlp(2, 2)), nn.LazyLinear(2), *scripted:
         assert repr(rt.audit(other, torch.optim.Adam(other.parameters()))) == "No problems found."
 
 

@@ -196,6 +196,8 @@ m.state_dict()["w"].copy(x)  # RT007
 m.fc.weight.data.copy(x)  # RT007
 torch.clamp(m.fc.weight, 0, 1)  # RT007
 m.fc.weight.half()  # RT007
+m.fc.weight.data[[1, 2]].zero_()  # RT007
+m.fc.weight[:, x > 0].mul_(2)  # RT007
 
 m.load_state_dict(sd, False)  # RT009
 _ = m.load_state_dict(sd, strict=False)  # RT009

@@ -381,6 +381,24 @@ def case_a_failure_on_one_rank_stops_all(way, folder):
         w += rt.normal(seed=rank())
     with stops_all(model, "different values"):
         w.each["mlp.0.bias" if last else "mlp.2.bias"] = 0
+    with stops_all(model, "different values"):
+        w.each["mlp.0.weight"].at[[0, 5 + last]] = 0
+    with stops_all(model, "different values"):
+        w[...] = w + 1 if last else w - 1
+    with stops_all(model, "different values"):
+        w.each["mlp.*"] = rt.map(lambda t: t + last, w)
+    with stops_all(model, "different values"):
+        w["norm.weight"] = torch.full((5,), 2.0 + last)
+    with stops_all(model, "different values"):
+        rt.freeze(w.each["mlp.0.bias"].at[: 5 + last], torch.optim.SGD(model.parameters()))
+    dcp.save(Net().state_dict(), checkpoint_id=folder / "0")
+    dcp.save(Net().state_dict(), checkpoint_id=folder / "1")
+    with stops_all(model, "different values"):
+        rt.load(model, folder / str(int(last)))
+    assert not rt.fit({"mlp.0.weight": too_large}, w.each["mlp.0.weight"]).ok
+    elsewhere = twins("fsdp")[1].state_dict()
+    with stops_all(model, "no tensor"):
+        rt.load(model, elsewhere, keep="absent" if last else None)
     with stops_all(model, "same seed"):
         rt.init(model, {"*": nn.init.normal_}, seed=rank())
     with stops_all(model, "out of step"):
@@ -440,6 +458,82 @@ def case_gathered_parameters_never_swallow_a_write(way):
     assert not rt.audit(model)
     rt.weights(model)["emb.weight"] = torch.nan
     assert [finding.kind for finding in rt.audit(model)] == ["non_finite"]
+
+
+@only("fsdp")
+def case_what_fsdp_is_in_the_middle_of(way):
+    plain, model = twins(way)
+    w, teacher = rt.weights(model), rt.weights(twins(way)[1])
+    assert_alike(model, plain)
+    model.mlp.unshard(async_op=True)
+    for weights in w, rt.weights(plain):
+        weights *= 2
+    assert_alike(model, plain)
+
+    def mid_pass(*_):
+        teacher[...] += 0.1 * (w - teacher)
+        with pytest.raises(rt.RetouchError, match="middle of a pass"):
+            w["gate.weight"] = 0
+
+    with model.norm.register_forward_hook(mid_pass):
+        assert_alike(model, plain)
+    loss = model(TOKENS).sum()
+    w.each["mlp.2.weight"] *= 3
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+@only("fsdp", "tp")
+def case_the_tensor_for_a_name_never_reads_as_blank(way):
+    plain, model = twins(way)
+    w, name = rt.weights(model), "mlp.0.weight"
+    with pytest.warns(UserWarning, match="copy construct"):
+        assert torch.tensor(w[name]).equal(plain.mlp[0].weight)
+    layer = nn.Linear(5, 12)
+    with pytest.raises(RuntimeError):  # noqa: PT012
+        layer.weight.data = w[name]
+        layer(torch.ones(5))
+    with pytest.raises(rt.RetouchError, match="full_tensor"):
+        nn.Parameter(w[name])
+    assert type(w[name].full_tensor()) is torch.Tensor
+    for weights in w, rt.weights(plain):
+        held = weights[name]
+        held += 1
+        weights[name] = 0
+        weights[name] = held
+    assert_alike(model, plain)
+
+
+@only("fsdp")
+def case_peft(way, folder):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["mlp.0"], modules_to_save=["gate"])
+    plain = peft.get_peft_model(Net(), config)
+    model = fully_shard(copy.deepcopy(plain), mesh=mesh(size()))
+    for target in plain, model:
+        rt.weights(target)[...] += rt.normal(seed=0)
+    rt.save(model, path := folder / "model.safetensors")
+    rt.weights(model)[...] = 0
+    rt.load(model, path)
+    assert_alike(model, plain)
+    plain.merge_adapter()
+    fully_shard(plain, mesh=mesh(size()))
+    with stops_all(plain, "merged"):
+        rt.weights(plain).each["*lora_A*"] = 0
+
+
+@only("ddp")
+def case_noise_on_gradients_and_masks_agrees(way):
+    plain, model = twins(way)
+    for target, seed in (plain, 100), (model, 100 + rank()):
+        torch.manual_seed(seed)
+        w, optimizer = rt.weights(target), torch.optim.SGD(target.parameters(), 0.1)
+        with rt.freeze(w, optimizer, mask=rt.uniform(0, 1) > 0.5):
+            target(TOKENS).square().mean().backward()
+            w.grad += rt.normal()
+            optimizer.step()
+    assert_alike(model, plain, exact=False)
 
 
 @only("ddp")
@@ -507,6 +601,8 @@ def case_what_is_refused(way):
     _, model = twins(way)
     with stops_all(model, "sharded.*before sharding"):
         rt.resize(model, {"gate.weight": (3, 5)})
+    with stops_all(model, "before sharding"):
+        rt.load(model, Net(), example=TOKENS)
     old = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"), use_orig_params=True)
     for target in old, old.module.gate:
         with pytest.raises(rt.RetouchError, match=r"FSDP1.*fully_shard"):

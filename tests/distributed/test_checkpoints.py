@@ -49,6 +49,7 @@ def test_dtypes_layouts_and_odd_shapes(tmp_path):
         "last": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
         "turned": torch.randn(3, 4, dtype=torch.complex64).T,
         "slice": torch.randn(4, 6).bfloat16()[1:, ::2],
+        "expanded": torch.randn(4, 6)[1].expand(4, 6),
         "eight": torch.randn(5).to(torch.float8_e4m3fn),
         "flags": torch.rand(3, 1) > 0.5,
         "scalar": torch.tensor(3),

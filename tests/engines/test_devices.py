@@ -113,14 +113,14 @@ def test_an_unknown_device_is_named():
 class Reads(TorchFunctionMode):
     """Counts the calls that make the host wait for a device."""
 
-    def __init__(self):
+    def __init__(self, place):
         super().__init__()
-        self.counts = Counter()
+        self.place, self.counts = place, Counter()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name = getattr(func, "__name__", "")
         if name in ("item", "tolist", "equal", "cpu", "numpy", "__bool__", "__float__", "__int__"):
-            self.counts[name] += not (args[0].is_cpu and torch.cuda.is_available())
+            self.counts[name] += args[0].device.type == self.place
         return func(*args, **(kwargs or {}))
 
 
@@ -128,7 +128,7 @@ def test_the_host_waits_as_often_for_many_tensors_as_for_few(place):
     def waits(layers):
         model = mlp(*[4] * layers).to(place, torch.bfloat16)
         average = rt.snapshot(model, dtype=torch.float32)
-        with Reads() as reads, rt.trial(model, device="cpu") as w:
+        with Reads(place) as reads, rt.trial(model, device="cpu") as w:
             w += rt.normal(std=0.1 * w.std(), seed=0)
             average += 0.5 * (w - average)
             w[...] = average

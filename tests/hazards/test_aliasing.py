@@ -208,3 +208,19 @@ def test_a_write_by_name_notices_a_tie_made_since_the_last_one():
     w["0.weight"] = 2
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["w[name] *= 2", "tensor.mul_(2)", "w[name] = 2 * tensor", "w.each[name] *= 2"],
+)
+def test_a_loop_over_names_cannot_change_a_tied_tensor_twice(body, engine):
+    model = Tied()
+    w, expected = rt.weights(model), 2 * model.emb.weight
+    with pytest.raises(rt.RetouchError, match=r"head\.weight +tied to emb\.weight"):
+        exec(f"for name, tensor in w.items(): {body}", {"w": w})
+    assert model.head.weight.equal(expected)
+    for name in w:
+        w[name] = 3
+    w["head.weight"] *= 2
+    assert model(torch.tensor(0)).tolist() == [4 * 6 * 6 + 3] * 7

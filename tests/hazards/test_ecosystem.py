@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import mlp, python, refused, unchanged
+from helpers import mlp, needs_jit, python, refused, unchanged
 from torch import nn
 
 import retouch as rt
@@ -55,8 +55,8 @@ with pytest.raises(rt.RetouchError, match="weight.*freezing"):
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
-        lambda m: torch.jit.trace(m, X),
+        pytest.param(lambda m: torch.jit.script(m), marks=needs_jit),
+        pytest.param(lambda m: torch.jit.trace(m, X), marks=needs_jit),
         lambda m: torch.export.export(m, (X,)).module(),
     ],
 )
@@ -70,6 +70,7 @@ def test_scripted_and_exported_modules_see_writes(convert):
     torch.testing.assert_close(converted(X), before)
 
 
+@needs_jit
 def test_a_frozen_script_is_refused():
     with pytest.raises(rt.RetouchError, match=r"frozen by torch\.jit"):
         rt.weights(torch.jit.freeze(torch.jit.script(mlp().eval())))[...] = 0

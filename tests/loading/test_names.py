@@ -317,3 +317,42 @@ def test_parts_of_different_dtypes_are_joined_without_rounding():
     layer, fuse = nn.Linear(2, 1, False), {("a", "b"): "weight"}
     rt.load(layer, parts, rename=fuse, adapt=lambda joined, _: joined)
     assert layer(torch.tensor([0.0, 1.0])).item() == parts["b"].item() != 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "paired"),
+    [
+        (
+            "attention.query attention.key attention.value",
+            "k_proj v_proj q_proj",
+            "q_proj k_proj v_proj",
+        ),
+        ("wq wk wv", "v_proj q_proj k_proj", "q_proj k_proj v_proj"),
+        ("ln_1 ln_2", "norm2 norm1", "norm1 norm2"),
+        ("w1 w3", "gate up", ""),
+    ],
+)
+def test_a_rename_is_suggested_only_where_it_is_clear(old, new, paired):
+    source, target = ({f"{n}.weight": torch.ones(2, 2) for n in s.split()} for s in (old, new))
+    message = rt.fit(source, target).message
+    suggested = dict(re.findall(r'"([\w.]+)\.weight": "(\w+)\.weight"', message))
+    assert suggested == dict(zip(old.split(), paired.split(), strict=False))
+
+
+def test_both_ways_out_of_different_values_for_tied_names():
+    source, tokens = Tied(), torch.arange(3)
+    source.head.weight = nn.Parameter(torch.randn(7, 4))
+    with refused(model := Tied(), "To untie one") as caught:
+        rt.load(model, source)
+    rt.load(model, source, unused="head.weight")
+    assert model.head.weight.equal(source.emb.weight)
+    exec(str(caught.value).rpartition(":  ")[2], {"model": model, "nn": nn})
+    rt.load(model, source)
+    assert model(tokens).equal(source(tokens))
+
+
+def test_weight_norm_is_respelled_for_a_target_without_modules():
+    old = nn.utils.weight_norm(nn.Linear(4, 3))
+    new = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
+    rt.load(new.state_dict(), old.state_dict())
+    assert new(X).equal(old(X))

@@ -12,14 +12,25 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from helpers import PEAK, Tied, mlp, needs_proc, normed, python, refused
+from helpers import (
+    PEAK,
+    READS_LEGACY,
+    ZIPPED,
+    Tied,
+    mlp,
+    needs_jit,
+    needs_proc,
+    normed,
+    python,
+    refused,
+)
 from safetensors.torch import save_file, save_model
 from torch import nn
 
 import retouch as rt
 
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
-both_formats = pytest.mark.parametrize("zipped", [True, False])
+both_formats = pytest.mark.parametrize("zipped", ZIPPED)
 
 
 def loads(source, path, **options):
@@ -276,11 +287,17 @@ def test_what_cannot_be_read_safely_is_refused_by_name(tmp_path):
 
     torch.save({"x": X, "y": System()}, tmp_path / "a.pt")
     torch.save({"x": X}, tmp_path / "b.pt", pickle_protocol=4)
-    torch.jit.script(mlp()).save(tmp_path / "c.pt")
-    for name, message in ("a.pt", "posix.system"), ("b.pt", "protocol"), ("c.pt", "TorchScript"):
+    for name, message in ("a.pt", "posix.system"), ("b.pt", "protocol"):
         with pytest.raises(rt.RetouchError, match=message):
             rt.weights(tmp_path / name)
     assert not (tmp_path / "ran").exists()
+
+
+@needs_jit
+def test_torchscript_is_refused_by_name(tmp_path):
+    torch.jit.script(mlp()).save(tmp_path / "c.pt")
+    with pytest.raises(rt.RetouchError, match="TorchScript"):
+        rt.weights(tmp_path / "c.pt")
 
 
 def test_a_pickle_that_names_one_container_many_times_is_refused(tmp_path):
@@ -336,3 +353,14 @@ assert peak() - start < 40e6, peak() - start
 """,
         tmp_path / name,
     )
+
+
+def test_the_old_format_loads_or_says_how_to_convert_it(tmp_path):
+    source, model = mlp(), mlp()
+    torch.save(source.state_dict(), path := tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    if READS_LEGACY:
+        rt.load(model, path)
+        assert model(X).equal(source(X))
+    else:
+        with refused(model, "before 1.6.*retouch edit"):
+            rt.load(model, path)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import Tied, state
+from helpers import ZIPPED, Tied, needs_legacy, state
 from robustness.capped import accepts, capped, command, fuzz
 from torch import nn
 
@@ -105,7 +105,9 @@ def torch_file(rng, zipped):
     return stream.getvalue()
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "zip", "legacy", "folder"])
+@pytest.mark.parametrize(
+    "kind", ["safetensors", "zip", pytest.param("legacy", marks=needs_legacy), "folder"]
+)
 @capped
 def test_altered_bytes(kind):
     rt.save(network(), "good.pt")
@@ -170,7 +172,7 @@ def test_altered_indexes_and_configs():
     fuzz(30, case)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED)
 @capped
 def test_altered_pickles(zipped):
     rt.save(network(), "good.pt")

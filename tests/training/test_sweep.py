@@ -78,7 +78,7 @@ def test_the_share_lost_to_rounding(dtype, level):
         layer, lambda m: (m.weight == before).float().mean(), add_noise, levels=[level]
     )
     assert row["lost"] == pytest.approx(row["mean"], abs=0.015)
-    (row,) = rt.sweep(layer, lambda m: 0, lambda w, level, seed: w["weight"].mul_(2))
+    (row,) = rt.sweep(layer, lambda m: 0, lambda w, level, seed: w["weight"].neg_())
     assert math.isnan(row["lost"])
 
 

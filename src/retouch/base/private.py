@@ -54,6 +54,8 @@ flatten: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tens
 unflatten: Callable[[Tensor, Sequence[Tensor]], list[Tensor]] = (
     torch._utils._unflatten_dense_tensors
 )
+without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
 graphs_made: Callable[[], int] = (
     torch._C._autograd._get_sequence_nr
 )  # grows with each autograd node
@@ -107,19 +109,46 @@ def is_flattened(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_fsdp_flattened", False))
 
 
-def gathered_by_fsdp() -> list[tuple[Callable[[], None], list[tuple[Tensor, Tensor]]]]:
-    """Each FSDP2 unit that runs on gathered copies: how to drop them, and each with its shard."""
-    states = sys.modules.get("torch.distributed._composable_state")
-    found = []
-    for reference in list(states._module_state_mapping.values()) if states else ():
-        state = reference()
-        units = getattr(state, "_fsdp_param_groups", None)  # older releases have one unit each
-        for unit in [getattr(state, "_fsdp_param_group", None)] if units is None else units:
-            if unit is not None and not unit.is_sharded:
-                places = [(p._module_info, p.sharded_param) for p in unit.fsdp_params]
-                pairs = [(at.module._parameters.get(at.param_name), shard) for at, shard in places]
-                found.append((unit._to_sharded, pairs))
-    return found
+class FsdpUnit:
+    """Parameters that FSDP2 gathers together, into copies that the forward pass runs on."""
+
+    def __init__(self, unit: Any) -> None:
+        self._unit = unit
+
+    @staticmethod
+    def all() -> list["FsdpUnit"]:
+        """Those of every model in this process."""
+        states = sys.modules.get("torch.distributed._composable_state")
+        found: list[Any] = []
+        for reference in list(states._module_state_mapping.values()) if states else ():
+            state = reference()
+            units = getattr(state, "_fsdp_param_groups", None)  # older releases have one each
+            found += [getattr(state, "_fsdp_param_group", None)] if units is None else units
+        return [FsdpUnit(unit) for unit in found if unit is not None]
+
+    @property
+    def gathered(self) -> bool:
+        """Whether copies exist, or are on their way."""
+        return not self._unit.is_sharded or self._unit._all_gather_result is not None
+
+    @property
+    def running(self) -> bool:
+        """Whether a forward or backward pass is using the copies right now."""
+        return not self._unit.is_sharded and self._unit._training_state.name != "IDLE"
+
+    def pairs(self) -> list[tuple[Tensor, list[Tensor]]]:
+        """Each sharded parameter, with the objects that stand in for it."""
+        names = "_unsharded_param", "_sharded_post_forward_param"
+        parameters = self._unit.fsdp_params
+        return [
+            (p.sharded_param, [vars(p)[n] for n in names if vars(p).get(n) is not None])
+            for p in parameters
+        ]
+
+    def drop(self) -> None:
+        """Free the copies, so that the next pass gathers new ones."""
+        self._unit.wait_for_unshard()
+        self._unit._to_sharded()
 
 
 def inner_tensors(tensor: Tensor) -> list[str] | None:

@@ -50,11 +50,19 @@ def joined() -> bool:
     return _session.get() is not None
 
 
+def _reaches(session: _Session, groups: list[Group]) -> bool:
+    """Whether a session has all ranks of these groups. A second one would not hear its failures."""
+    if all(group in session.groups for group in groups):
+        return True
+    members = exchange("reaching another mesh", None)
+    return all(r in members for group in groups for r in distributed.get_process_group_ranks(group))
+
+
 @contextmanager
 def together(groups: Iterable[Group]) -> Iterator[None]:
     """A block that the ranks of these groups all finish, or all leave with an exception."""
     wanted, outer = [group for group in dict.fromkeys(groups) if group.size() > 1], _session.get()
-    if all(outer and group in outer.groups for group in wanted):
+    if not wanted or (outer and _reaches(outer, wanted)):
         yield
         return
     token = _session.set(session := _Session(wanted))

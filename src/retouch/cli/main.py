@@ -255,7 +255,8 @@ def _shares(text: str | None, n: int, mean: bool) -> list[float]:
         shares = []
     if len(shares) != n or not all(map(math.isfinite, shares)):
         raise RetouchValueError(
-            f"--weights needs {n} numbers with commas between, as in 0.3,0.7, not {text!r}."
+            f"--weights needs a number for each of the {n} paths given, with commas and no spaces "
+            f"between, as in 0.3,0.7; not {text!r}."
         )
     if mean and sum(shares) <= 0:
         raise RetouchValueError(

@@ -8,12 +8,19 @@ _PHRASES = {
     "allowed by unused=": "allowed by unused in the rules",
     "blocks= names": "blocks names",
     "its own blocks=": "its own blocks",
-    "with .at[...], or use rt.load with adapt=.": "with an index, as in b[:4], or use retouch fit.",
+    "with .at[...], or use rt.load with adapt=.": (
+        "in --set with an index, as in b[:4], or use retouch fit."
+    ),
     "select that first: w.each[operand]. To match other names, use rt.load.": (
-        "narrow the selector of --set. To match other names, use retouch fit."
+        "narrow the selector of --set, or leave the rest out with retouch edit --drop. To "
+        "match other names, use retouch fit."
     ),
     "put them in a tuple": "list them in one from of a --rules file for retouch fit",
     "a pattern or a tuple of them": "a pattern or a list of them",
+    " To select tensors, write rt.weights(model).each[pattern].": "",
+    "Drop them from that one first: b.each[a], or retouch edit --drop.": (
+        "Drop them from that one with retouch edit --drop, or match its names with retouch fit."
+    ),
     "of rt.where must": "of where must",
     'materialise it with rt.init(model, rules, device="cpu"), or load it without offloading': (
         "save the model again with its weights loaded"

@@ -73,10 +73,16 @@ def _differs(x: Value, y: Value) -> bool | Tensor:
         if x.numel > CHUNK
         else [(x.load(), y.load())]
     )
-    patterns = ((bits(a), devices.moved(bits(b), a.device)) for a, b in pieces)
-    if devices.queues(x.device):
+    patterns = (_side_by_side(bits(a), bits(b)) for a, b in pieces)
+    if devices.queues(x.device) or devices.queues(y.device):
         return torch.stack([(a != b).any() for a, b in patterns])
     return any(not torch.equal(a, b) for a, b in patterns)
+
+
+def _side_by_side(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """On the accelerator, if either is on one: a copy to the host would wait for it."""
+    device = b.device if a.is_cpu else a.device
+    return devices.moved(a, device), devices.moved(b, device)
 
 
 def distances(pairs: Sequence[Pair], advance: Callable[[float], None]) -> list[Distance]:
@@ -162,8 +168,7 @@ def _in_pieces(x: Value, y: Value, all_elements: int) -> list[devices.Noted]:
 
     def measure(numbered: tuple[int, Box]) -> None:
         n, box = numbered
-        a = x.piece(box)
-        b = devices.moved(y.piece(box), a.device)
+        a, b = _side_by_side(x.piece(box), y.piece(box))
         if kernel:
             columns = [[Memory(t.resolve_neg().contiguous())] for t in (a, b)]
             rows[n] = Batch(kernel, columns).run(6).sum(0).tolist()

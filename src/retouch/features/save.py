@@ -67,6 +67,8 @@ def save(
     config and tokenizer files. safetensors output is streamed. `dtype` applies to floating-point
     tensors. A kill or a full disk leaves the old checkpoint or the new one, whole.
     """
+    if isinstance(source, str | os.PathLike) and not isinstance(path, str | os.PathLike):
+        raise RetouchValueError("the path comes second: rt.save(source, path).")
     program = program_of(source)
     with reading(program):
         if (

@@ -1,6 +1,7 @@
 """Small questions about syntax trees."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 Place = tuple[int, int]  # line and column
@@ -40,6 +41,16 @@ def chain(node: ast.expr) -> Iterator[ast.expr]:
 def unindexed(node: ast.expr) -> ast.expr:
     """`a.b` for `a.b[0][1]`."""
     return next(link for link in chain(node) if not isinstance(link, ast.Subscript))
+
+
+def changed_copy(node: ast.stmt) -> ast.Subscript | None:
+    """In `x[[1, 2]].zero_()` or `x[x > 0].zero_()`, the temporary that the index makes."""
+    call = node.value if isinstance(node, ast.Expr) else None
+    picked = receiver(call)
+    if not (isinstance(picked, ast.Subscript) and re.fullmatch(r"[a-z]\w*[^_]_", name_of(call))):
+        return None
+    keys = picked.slice.elts if isinstance(picked.slice, ast.Tuple) else [picked.slice]
+    return picked if any(isinstance(key, ast.List | ast.Compare) for key in keys) else None
 
 
 def keyword(call: ast.Call, name: str) -> ast.expr | None:

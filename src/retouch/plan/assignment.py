@@ -8,6 +8,7 @@ from retouch.base import private, ranks
 from retouch.base.errors import Problems, RetouchValueError
 from retouch.engines.expression import Constant
 from retouch.formula.nodes import Const, Given, Map, Noise, Program, Ref, Stat
+from retouch.plan import history
 from retouch.plan.alignment import Alignment
 from retouch.plan.binding import Binder, weights_of
 from retouch.plan.collective import writing
@@ -58,7 +59,10 @@ def _listings(target: View, program: Program) -> dict[Store, Listing]:
     """Those that are known to hold for the target's names."""
     # Noise goes by a tensor's first name, which a tie anywhere in the model may change.
     noisy = any(isinstance(node, Noise) for node in program.everything)
-    if noisy or target.names is None or any(ref.view.store.of_gradients for ref in program.refs):
+    wide = any(
+        r.view.store.of_gradients or not (r.written and r.written.quiet) for r in program.refs
+    )
+    if noisy or wide or target.names is None:
         return {target.store: target.store.listing()}
     own = target.listing()
     alone = own.sharing.keys().isdisjoint(target.names) and all(s.memory for s in target.slots(own))
@@ -134,7 +138,8 @@ def _fingerprint(
     target: View, known: dict[Store, Listing], program: Program
 ) -> tuple[Hashable, list[object]]:
     """What a plan depends on, or None if it cannot be reused; and its constants."""
-    if target.index or observer.get() or private.freezing_was_used() or ranks.joined():
+    watched = observer.get() or ranks.joined() or history.revisited
+    if target.index or watched or private.freezing_was_used():
         return None, []
     parts: list[Hashable] = [target.name_set, program.steps]
     numbers: list[object] = []

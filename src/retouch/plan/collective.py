@@ -11,20 +11,22 @@ from torch import Tensor
 from retouch.base import ranks
 from retouch.base.errors import Problems, RetouchError
 from retouch.engines.devices import Noted, fetch, noted
-from retouch.engines.expression import Constant
+from retouch.engines.expression import Constant, Expression
 from retouch.engines.noise import Stream
 from retouch.engines.statistics import pieces
 from retouch.formula.nodes import Noise, Program
-from retouch.stores.files.extent import Extent
-from retouch.stores.memory import Memory, bits, memories_in
-from retouch.stores.shards import local
+from retouch.stores.memory import bits, memories_in
+from retouch.stores.regions import Index
+from retouch.stores.shards import SAMPLE, Shard, local
 from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import slot_for
 from retouch.stores.store import Store
-from retouch.stores.values import Shape, Value, boxes
+from retouch.stores.values import Lazy, Value, boxes
 
-SAMPLE = 16  # elements of each operand that the ranks compare
 ROW = 251  # elements; prime, so that it lines up with no usual shape
+
+Key = tuple[str, str]  # a name, and which of the ranks must agree
+_ALL, _NOW, _IF_EQUAL_NOW = "all", "the values now", "those whose values are equal now"
 
 _ALONE = nullcontext()
 _DISAGREE = (
@@ -63,55 +65,67 @@ def reading(program: Program) -> AbstractContextManager[None]:
     return jointly(stores, stores if unseeded else ())
 
 
-def is_common(slot: Slot) -> bool:
-    """Whether all ranks must agree on a tensor. DDP lets buffers differ."""
-    return bool(slot.share or (slot.site and slot.site.replicas and not slot.buffer))
-
-
 class Common(NamedTuple):
     """A write that all ranks make."""
 
     slot: Slot
-    shape: Shape
+    region: Index | None
     whole: Value
     own: Value  # the part of the value that this rank writes
 
 
 def check_agreement(writes: Sequence[Common], problems: Problems) -> None:
     """Compare what the ranks were given: in full between replicas, and else by a sample."""
-    facts = [fact for write in writes for fact in _facts(write)]
-    digests: dict[tuple[str, str], int] = {}
+    # DDP lets buffers differ.
+    facts = [fact for w in writes if w.slot.share or not w.slot.buffer for fact in _facts(w)]
+    digests: dict[Key, int] = {}
     for (key, _), numbers in zip(facts, fetch([fact for _, fact in facts]), strict=True):
         digests[key] = zlib.crc32(repr(numbers).encode(), digests.get(key, 0))
+    for name, _ in [key for key in digests if key[1] == _NOW]:
+        digests[name, str(digests.pop((name, _NOW)))] = digests.pop((name, _IF_EQUAL_NOW), 0)
     heard = ranks.exchange("checking a write", digests).values()
-    differing = {
-        name: None
-        for name, part in dict.fromkeys(key for theirs in heard for key in theirs)
-        if len({theirs.get((name, part)) for theirs in heard if not part or (name, part) in theirs})
-        > 1
-    }
-    for name in differing:
+    keys = dict.fromkeys(key for theirs in heard for key in theirs)
+    differing = (
+        key[0]
+        for key in keys
+        if len({theirs.get(key) for theirs in heard if key[1] == _ALL or key in theirs}) > 1
+    )
+    for name in dict.fromkeys(differing):
         problems.add(_DISAGREE[0], name, "", _DISAGREE[1])
 
 
-def _facts(write: Common) -> Iterator[tuple[tuple[str, str], Noted]]:
-    """Numbers that must be equal, by name and by the part of the tensor; "" is for all ranks."""
+def _facts(write: Common) -> Iterator[tuple[Key, Noted]]:
+    """Numbers that must be equal on the ranks that have the same key."""
     slot, share = write.slot, write.slot.share
-    yield (slot.name, ""), list(write.shape)
-    for leaf in _leaves(write.whole, slot.value):
-        yield (slot.name, ""), _sample(leaf) if _has_data(leaf) else [leaf.identity]
-    if share is None or share.replicated:
-        # Torch keeps replicas and their gradients equal, so a training step needs no second pass.
-        gradient = getattr(slot.peek(), "grad", None)
-        equal = (
-            local(slot.value),
-            gradient is not None and local(slot_for("", gradient, False).value),
-        )
-        known = {value.identity for value in equal if value}
-        part = repr(share.where) if share else "whole"
-        for memory in memories_in(write.own):
-            if memory.identity not in known:
-                yield from (((slot.name, part), _checksum(x)) for x in pieces(memory))
+    everyone = replicas = slot.name, _ALL
+    if share:
+        replicas = slot.name, repr(share.where)
+    elif not (slot.site and slot.site.replicas):
+        # A plain tensor among shards is a replica, as a norm is, or else a rank's own expert.
+        everyone = replicas = slot.name, _IF_EQUAL_NOW
+        yield (slot.name, _NOW), _sample(slot.value.ready())
+    # Torch looks after the tensor and its gradient, so a training step needs no second pass.
+    held = getattr(slot, "held", None)
+    gradient = held.grad if held is not None and held.is_leaf else None
+    own = [slot.value, *([] if gradient is None else [slot_for("", gradient, False).value])]
+    known = {local(value).identity for value in own}
+    yield everyone, [write.region and write.region.digest()]
+    for part in _parts(write.whole):
+        if isinstance(part, Expression):
+            yield everyone, [part.program.steps]
+        elif isinstance(part, Constant | Stream):
+            yield everyone, [part.identity]
+        elif not (part.inputs or isinstance(part, Shard | Lazy) or part.identity in known):
+            yield everyone, _sample(part)
+    for memory in memories_in(write.own) if share is None or share.replicated else ():
+        if memory.identity not in known:
+            yield from ((replicas, _checksum(x)) for x in pieces(memory))
+
+
+def _parts(value: Value) -> Iterator[Value]:
+    yield value.local if isinstance(value, Shard) and isinstance(value.local, Expression) else value
+    for part in value.inputs:
+        yield from _parts(part)
 
 
 def _checksum(x: Tensor) -> Noted:
@@ -122,17 +136,6 @@ def _checksum(x: Tensor) -> Noted:
         [rows.sum(0, dtype=flat.dtype), rows.sum(1, dtype=flat.dtype), flat[rows.numel() :]]
     )
     return noted((sums * torch.arange(1, 2 * len(sums), 2, device=x.device)).sum())
-
-
-def _has_data(value: Value) -> bool:
-    return isinstance(value, Memory | Extent)
-
-
-def _leaves(value: Value, own: Value) -> Iterator[Value]:
-    if value is not own and isinstance(value, Memory | Extent | Constant | Stream):
-        yield value
-    for part in value.inputs:
-        yield from _leaves(part, own)
 
 
 def _sample(value: Value) -> Noted:

@@ -13,6 +13,8 @@ _clock = itertools.count(1)
 _latest = [0]  # the time of the last write
 _written: dict[Marks, int] = {}  # when each set of tensors was last written
 _watching: dict[int, "weakref.ref[Watch]"] = {}  # by the time each began
+# Tied names that a loop has reached after writing their tensor, by store; each with the first name.
+revisited: dict[tuple[Hashable, str], str] = {}
 
 
 def marks_of(slots: Iterable[Slot]) -> Marks:

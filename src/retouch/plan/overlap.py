@@ -1,10 +1,12 @@
 """Makes a batch of jobs safe to run in any order when their memory overlaps."""
 
+import re
 from collections.abc import Sequence
 
 import torch
 
 from retouch.base.errors import Problems
+from retouch.base.names import printable
 from retouch.engines import dispatch
 from retouch.engines.distance import differing
 from retouch.engines.expression import Expression, Rounded, rounded
@@ -14,11 +16,17 @@ from retouch.stores.regions import Region
 from retouch.stores.slot import Slot
 from retouch.stores.values import Value
 
-CONFLICT = (
-    "with shared memory and different values",
-    "Tied tensors are one tensor. Give them the same value, write only one of the names, or untie "
-    "them in the model.",
-)
+
+def _to_untie(names: list[str]) -> str:
+    tensor = "model" + re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", f".{printable(names[-1])}")
+    return (
+        "Tied tensors are one tensor. Give them the same value, or write only one of the names; in "
+        "a load, let the other go unused.\n"
+        f"To untie one:  {tensor} = nn.Parameter({tensor}.detach().clone())"
+    )
+
+
+CONFLICT = "with shared memory and different values", _to_untie
 
 
 class Job:

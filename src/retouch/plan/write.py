@@ -16,7 +16,7 @@ from retouch.engines.statistics import within_limits
 from retouch.engines.task import Task
 from retouch.plan import history
 from retouch.plan.casts import cast_problem, is_range_check, needs_scan
-from retouch.plan.collective import Common, check_agreement, is_common
+from retouch.plan.collective import Common, check_agreement
 from retouch.plan.overlap import CONFLICT, Job, disagree, staged, untangle
 from retouch.stores.memory import Memory, memories_in
 from retouch.stores.regions import Index, Patched, region
@@ -35,6 +35,11 @@ OTHER_SHAPE = (
 OTHER_DTYPE = (
     "that cannot take the value without loss",
     "Convert the value yourself, by rounding or clamping it, or give the tensor a wider dtype.",
+)
+_TWICE = (
+    "that this loop has already written under another name",
+    "Tied names are one tensor. Write w *= x or w.each[selector] *= x, which change it once, or "
+    "loop over model.named_parameters(). To write each name in turn, loop over list(w).",
 )
 _REARRANGED = (
     "whose source is sharded and would be rearranged",
@@ -117,14 +122,18 @@ class Write:
         if self._common is not None and type(value) is not Shard and holds_shard(value):
             self.problems.add(_REARRANGED[0], slot.name, "", _REARRANGED[1])
             return
-        shape, whole = target.shape, value
-        if (slot.share or type(value) is Shard) and value.shape in ((), shape):
+        whole = value
+        if (slot.share or type(value) is Shard) and value.shape in ((), target.shape):
             target, value = local(target), local(shared_like(value, target))
-        if self._common is not None and is_common(slot):
-            self._common.append(Common(slot, shape, whole, value))
+        if self._common is not None:
+            self._common.append(Common(slot, index, whole, value))
         if (value.dtype != target.dtype or value.shape != target.shape) and not self._fits(
             slot, value, target
         ):
+            return
+        earlier = history.revisited and history.revisited.get((self.store.origin, slot.name))
+        if earlier and disagree(value, target, target):
+            self.problems.add(_TWICE[0], slot.name, f"tied to {earlier}", _TWICE[1])
             return
         if self._observe:
             self._observe(self.store, slot, target, value)
@@ -269,7 +278,7 @@ class Prepared:
         for slot in self.derived:
             slot.refresh()
         if self.shards:
-            reshard(self.shards)
+            reshard(self.shards, written=True)
         # Unconditional: the cache is live even inside a block that disables autocast.
         torch.clear_autocast_cache()
         history.record(self.marks)

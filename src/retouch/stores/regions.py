@@ -1,6 +1,7 @@
 """Parts of a value, picked by a torch index."""
 
 import operator
+import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -33,6 +34,15 @@ class Index:
                 f"the index does not fit {name}, of shape {tuple(shape)}: {error}"
             ) from None
 
+    def digest(self) -> Hashable:
+        """Equal for equal indices, in any process."""
+        return tuple(
+            (key.dtype, key.shape, zlib.crc32(key.cpu().contiguous().numpy().tobytes()))
+            if isinstance(key, Tensor)
+            else repr(key)
+            for key in self.key
+        )
+
     def on(self, device: torch.device) -> Any:
         """The index for a tensor on `device`."""
         return tuple(k.to(device) if isinstance(k, Tensor) else k for k in self.key)
@@ -57,7 +67,11 @@ def _own(key: Any) -> Any:
     if key is None or key is Ellipsis or isinstance(key, bool | slice):
         return key
     try:
-        tensor = torch.as_tensor(key).detach().clone()
+        tensor = (
+            torch.as_tensor(key, device=key.device if isinstance(key, Tensor) else "cpu")
+            .detach()
+            .clone()
+        )
     except (TypeError, ValueError, RuntimeError):
         raise RetouchIndexError(
             f"cannot index a tensor with {key!r}; use ints, slices, lists or tensors"

@@ -1,7 +1,6 @@
 """Values of which each rank of a device mesh holds a share."""
 
 import math
-import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -11,11 +10,13 @@ from torch import Tensor, distributed
 
 from retouch.base import ranks
 from retouch.base.errors import RetouchValueError
-from retouch.stores.memory import Memory, bits, empty
+from retouch.stores.memory import Memory, bits, copied, empty
 from retouch.stores.regions import Index, Region, region
-from retouch.stores.values import Box, Shape, Value, box_shape, meet, whole_box
+from retouch.stores.values import Box, Shape, Value, box_shape, boxes, meet, whole_box
 
 T = TypeVar("T")
+
+SAMPLE = 16  # elements of each operand that the ranks compare
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +78,7 @@ class Shard(Value):
 
     @property
     def inputs(self) -> Sequence[Value]:
-        """What it was computed from, before that was divided."""
+        """What it was computed from, before that was divided; or a sample of that."""
         return self._inputs
 
     def _inside(self, box: Box) -> Box | None:
@@ -109,7 +110,7 @@ class Shard(Value):
         if index.is_box and shape and not isinstance(share.where, Tensor):
             return self._box_region(name, index, shape, share.where)
         inside, key = self._picks(index, shape)
-        history = share.axes, share.history, self.shape, _digest(index)
+        history = share.axes, share.history, self.shape, index.digest()
         local = Region(self.local, Index(key), (len(key[0]),))
         return Shard(shape, local, replace(share, where=inside, axes=(), history=history))
 
@@ -144,15 +145,6 @@ class Shard(Value):
             places.append(index.pick(line.expand(self.shape)))
             inside &= (places[-1] >= 0) & (places[-1] < span.stop - span.start)
         return inside, tuple(place[inside] for place in places)
-
-
-def _digest(index: Index) -> Hashable:
-    return tuple(
-        (key.dtype, key.shape, zlib.crc32(key.cpu().contiguous().numpy().tobytes()))
-        if isinstance(key, Tensor)
-        else repr(key)
-        for key in index.key
-    )
 
 
 def local(value: Value) -> Value:
@@ -236,7 +228,8 @@ def shared_like(value: Value, like: Value, keep: bool = False) -> Value:
         value = gathered(value) if keep else value.local
     part = like.share.take(value)
     if keep:
-        return Shard(like.shape, Memory(part.ready().load().clone()), like.share)
+        sample = Memory(value.piece(next(boxes(value.shape, SAMPLE))).clone())
+        return Shard(like.shape, Memory(copied(part.ready().load())), like.share, [sample])
     return Shard(like.shape, part, like.share, [value])
 
 

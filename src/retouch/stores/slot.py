@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from retouch.stores.shards import Share
     from retouch.stores.values import Value
 
+MERGED = "its adapter is merged into the base weight; call unmerge_adapter() first"
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -99,7 +100,10 @@ class Slot:
 
     def refusal(self) -> str | None:
         """Why a write cannot land now, and what to do instead."""
-        return self.site.refusal if self.site else None
+        site = self.site
+        if site and not site.refusal and site.lora and site.name != site.lora.name:
+            return MERGED if site.lora.module.merged else None
+        return site.refusal if site else None
 
     def lower(self, value: Tensor, strict: bool) -> list[tuple[Slot, Tensor]]:
         """The raw tensors that would give this value. Changes nothing."""

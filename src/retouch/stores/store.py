@@ -89,7 +89,9 @@ class Listing:
     @cached_property
     def replica_groups(self) -> list[Any]:
         """The process groups over which DDP replicates tensors."""
-        return list(filter(None, dict.fromkeys(site.replicas for site in self.sites)))
+        return list(
+            filter(None, dict.fromkeys(s.site and s.site.replicas for s in self.all.values()))
+        )
 
     def tied(self, slot: Slot) -> Sequence[Slot]:
         """A slot with all that are tied to it."""

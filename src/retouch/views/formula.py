@@ -200,9 +200,18 @@ class Formula(Arithmetic):
             f"with & and |. {_REBOUND}"
         )
 
+    def __float__(self) -> NoReturn:
+        self._used = True
+        raise RetouchTypeError(
+            "a formula has a value for each tensor. Read one with rt.snapshot(formula)[name], or "
+            "use torch on the tensor itself: w[name].std()."
+        )
+
     def __repr__(self) -> str:
         self._used = True
-        return "<Formula: assign it with w[...] = formula, or compute it with rt.snapshot(formula)>"
+        return (
+            "<Formula: assign it with w[...] = formula, or read it with dict(rt.snapshot(formula))>"
+        )
 
     def __del__(self) -> None:
         if not self._used and not sys.is_finalizing():

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from retouch.base import private
+from retouch.base.errors import RetouchValueError
 from retouch.formula.nodes import Program, Ref
 from retouch.plan.assignment import assign
 from retouch.plan.history import Watch
 from retouch.plan.view import View
-from retouch.stores.memory import Memory
+from retouch.stores.memory import Memory, copied
 from retouch.stores.regions import Index, region
-from retouch.stores.shards import in_place_of, local
+from retouch.stores.shards import gathered, in_place_of, local
 from retouch.stores.slot import Slot
 from retouch.stores.values import Value
 from retouch.views.formula import Formula, apply, node_of
@@ -23,6 +24,7 @@ from retouch.views.handles import Handle
 _DESCRIBING = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cpu", "is_cuda"}
 _DESCRIBING |= {"is_meta", "is_quantized", "is_nested", "is_sparse", "itemsize", "nbytes", "size"}
 _DESCRIBING |= {"dim", "numel", "element_size", "is_floating_point", "is_complex", "__len__"}
+_PLAIN = "w[name] of a sharded tensor has no elements; w[name].full_tensor() gives a plain copy."
 
 
 class ShardGuard(Tensor):
@@ -43,8 +45,13 @@ class ShardGuard(Tensor):
 
     def as_shard(self) -> Value:
         """What assigning this tensor writes."""
-        stale = not self.own_write and self.watch.saw([self._slot()])
-        return self.taken if stale else self._now()
+        return self.taken if self.watch.saw([self._slot()]) else self._now()
+
+    def note(self, own_write: bool) -> None:
+        """Take the values as they are now."""
+        now = self._now()
+        self.taken = in_place_of(now, Memory(copied(local(now).ready().load())))
+        self.watch, self.own_write = Watch(), own_write
 
     def ends_own_write(self, view: View) -> bool:
         """Whether assigning this to `view` is only the last step of `w[name] *= 2`."""
@@ -59,7 +66,7 @@ class ShardGuard(Tensor):
     def _assign(self, value: Any, index: Index | None = None) -> "ShardGuard":
         view = self.view_
         assign(View(view.store, view.names, index or view.index), Program(node_of(value)))
-        self.watch, self.own_write = Watch(), True
+        self.note(own_write=True)
         return self
 
     def _shortcut(self, name: str, rest: tuple[Any, ...]) -> Callable[[], Any] | None:
@@ -90,6 +97,10 @@ class ShardGuard(Tensor):
         ):
             if write := args[0]._shortcut(name, args[1:]):  # noqa: SLF001
                 return write()
+        if simple and name == "detach":
+            return args[0]
+        if name == "requires_grad_":  # as `nn.Parameter(w[name])` calls
+            raise RetouchValueError(_PLAIN)
         wholes: dict[int, tuple[Any, ShardGuard]] = {}
 
         def gather(item: Tensor) -> Tensor:
@@ -101,9 +112,22 @@ class ShardGuard(Tensor):
         result = func(*swap(args, gather), **swap(kwargs, gather))
         for whole, item in wholes.values():
             if whole.handle.own_write:
-                item.watch, item.own_write = Watch(), True
+                item.note(own_write=True)
                 result = item if result is whole else result
         return result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """What slips past the above, as `torch.tensor(w[name])` does, may only read."""
+        if private.schema_of(func).is_mutable:
+            raise RetouchValueError(f"nothing was written: {_PLAIN}")
+        if func is torch.ops.aten.detach.default:
+            return shard_guard(args[0].view_, args[0]._slot())  # noqa: SLF001
+
+        def gather(item: Tensor) -> Tensor:
+            return gathered(item._now()).load() if isinstance(item, cls) else item  # noqa: SLF001
+
+        return func(*swap(args, gather), **swap(kwargs or {}, gather))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
@@ -117,12 +141,9 @@ class ShardGuard(Tensor):
 def shard_guard(view: View, slot: Slot) -> Tensor:
     """`w[name]` of a sharded slot. Taking it needs no other rank."""
     value = region(slot.name, slot.source(), view.index)
-    blank = torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
-    made = blank.as_subclass(ShardGuard)
-    made.view_, made.watch, made.own_write = (
-        View(view.store, (slot.name,), view.index),
-        Watch(),
-        False,
+    made: ShardGuard = private.without_storage(
+        ShardGuard, value.shape, dtype=value.dtype, device=value.device
     )
-    made.taken = in_place_of(value, Memory(local(value).ready().load().clone()))
+    made.view_ = View(view.store, (slot.name,), view.index)
+    made.note(own_write=False)
     return made

@@ -13,7 +13,7 @@ from retouch.base.tables import Table, Tabular
 from retouch.formula.nodes import Node, Program, Ref
 from retouch.plan.assignment import assign
 from retouch.plan.collective import writing
-from retouch.plan.history import Watch
+from retouch.plan.history import Watch, revisited
 from retouch.plan.view import View, listing_for
 from retouch.stores.gradients import GradientStore
 from retouch.stores.opening import open_store
@@ -104,7 +104,21 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
         landed()
 
     def __iter__(self) -> Iterator[str]:
-        return iter([slot.name for slot in self._slots()])
+        return (slot.name for slot in self._visit())
+
+    def _visit(self) -> Iterator[Slot]:
+        """The slots, noting when one is a tensor that the loop has written under another name."""
+        listing, seen = self._view.store.listing(), dict[str, tuple[str, Watch]]()
+        for slot in self._view.slots(listing):
+            key, first = (self._view.origin, slot.name), listing.first_name(slot)
+            if first in seen and seen[first][1].saw([slot]):
+                revisited[key] = seen[first][0]
+            elif slot.name in listing.ties:
+                seen[first] = slot.name, Watch()
+            try:
+                yield slot
+            finally:
+                revisited.pop(key, None)
 
     def __len__(self) -> int:
         return len(self._slots())
@@ -121,7 +135,7 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
         return _Values(self)
 
     def _pairs(self) -> Iterator[tuple[str, Tensor]]:
-        return ((slot.name, self._tensor(slot)) for slot in self._slots())
+        return ((slot.name, self._tensor(slot)) for slot in self._visit())
 
     __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
     __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
@@ -159,8 +173,8 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
 
     def __reduce__(self) -> NoReturn:
         raise RetouchTypeError(
-            "Weights are a view, and cannot be copied or pickled. Copy the values with "
-            "rt.snapshot(w), save them with rt.save(w, path), or get tensors with dict(w)."
+            "Weights, snapshots included, cannot be pickled or deep-copied. Save them with "
+            "rt.save(w, path), copy them with rt.snapshot(w), or get tensors with dict(w)."
         )
 
     def table(self) -> Table:

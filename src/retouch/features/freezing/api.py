@@ -7,13 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, optim
 
+from retouch.base import ranks
 from retouch.base.errors import Problems, RetouchTypeError, RetouchValueError
 from retouch.engines import dispatch
 from retouch.features.freezing.guard import Guard, guards
 from retouch.formula.nodes import Program
 from retouch.plan.alignment import Alignment
 from retouch.plan.binding import Binder
-from retouch.plan.collective import jointly
+from retouch.plan.collective import Common, check_agreement, writing
 from retouch.plan.view import View
 from retouch.plan.write import fits
 from retouch.stores.memory import Memory, Ranges
@@ -75,7 +76,7 @@ def freeze(selection: Any, optimizer: optim.Optimizer, mask: Any = None) -> Free
     [True, True, True, False]
     """
     view = view_of(selection)
-    with jointly([view.store]):
+    with writing(view.store):
         masks = _parameter_masks(view, optimizer := _unwrapped(optimizer), mask)
     return Freeze(optimizer, masks)
 
@@ -121,6 +122,7 @@ def _masks(view: View, mask: Any, problems: Problems) -> Iterator[tuple[Plain | 
     alignment = Alignment(
         view, listing, Binder(Program(node_of(True if mask is None else mask))), problems
     )
+    common = []
     for slot in slots:
         found = alignment.operands(slot)
         entry = None if found is None else alignment.entry(slot, found)
@@ -128,7 +130,10 @@ def _masks(view: View, mask: Any, problems: Problems) -> Iterator[tuple[Plain | 
         target = region(slot.name, in_place_of(slot.value, Memory(frozen)), view.index)
         if entry is None or not fits(slot.name, entry.value, target, problems):
             continue
-        dispatch.run([local(target)], [local(shared_like(entry.value, target))])
+        common.append(
+            Common(slot, view.index, entry.value, local(shared_like(entry.value, target)))
+        )
+        dispatch.run([local(target)], [common[-1].own])
         if view.index and not region(slot.name, slot.value, view.index).numel:
             problems.add("whose region is empty", slot.name, f"shape {tuple(slot.value.shape)}")
         for raw in slot.leaves():
@@ -156,3 +161,5 @@ def _masks(view: View, mask: Any, problems: Problems) -> Iterator[tuple[Plain | 
                 problems.add(
                     "that cannot be frozen", slot.name, "it is computed, so only all of it can be"
                 )
+    if ranks.joined() and not problems:
+        check_agreement(common, problems)

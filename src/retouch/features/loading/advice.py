@@ -1,7 +1,10 @@
 """For what a load cannot explain: the arguments that would. They are suggested, never applied."""
 
-import difflib
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby
 
 from retouch.base.names import compress, fill, split_numbers
 from retouch.features.adapters.base import Adapter, Transpose
@@ -20,19 +23,24 @@ Family = tuple[tuple[str, ...], Shape]
 def renames(
     leftovers: Mapping[str, Shape], missing: Mapping[str, Shape], source: Sequence[str]
 ) -> Rules:
-    """Pair names of the same shape and layer numbers that resemble each other, best first."""
+    """Pair names of the same shape and layer numbers, where each is clearly most like the other."""
     olds, news = _families(leftovers), _families(missing)
-    scored = [
-        (_likeness(old[0], new[0]), old, new)
+    scores = {
+        (old, new): _likeness(old[0], new[0])
         for old in list(olds)[:MOST_FAMILIES]
         for new in list(news)[:MOST_FAMILIES]
         if sorted(old[1]) == sorted(new[1]) and len(olds[old]) == len(news[new])
-    ]
+    }
     pairs: list[tuple[Names, Names]] = []
-    for score, old, new in sorted(scored, key=lambda entry: -entry[0]):
-        if score > 0.3 and old in olds and new in news:
-            numbers = zip(sorted(olds.pop(old)), sorted(news.pop(new)), strict=True)
-            pairs += [(fill(old[0], a), fill(new[0], b)) for a, b in numbers]
+    for _, group in groupby(sorted(scores, key=scores.__getitem__, reverse=True), scores.get):
+        equals = [(old, new) for old, new in group if old in olds and new in news]
+        rivals = Counter(side for old, new in equals for side in (("old", old), ("new", new)))
+        for old, new in equals:
+            # Where two fit equally, as q and k may, a guess would load and give wrong outputs.
+            ours, theirs = olds.pop(old, []), news.pop(new, [])
+            if rivals["old", old] == rivals["new", new] == 1 and scores[old, new]:
+                numbers = zip(sorted(ours), sorted(theirs), strict=True)
+                pairs += [(fill(old[0], a), fill(new[0], b)) for a, b in numbers]
     return Rules(rename=generalise(pairs, source))
 
 
@@ -45,9 +53,23 @@ def _families(shapes: Mapping[str, Shape]) -> dict[Family, list[tuple[int, ...]]
 
 
 def _likeness(old: tuple[str, ...], new: tuple[str, ...]) -> float:
-    a, b = "#".join(old)[-200:], "#".join(new)[-200:]
-    same_last = a.rpartition(".")[2] == b.rpartition(".")[2]
-    return difflib.SequenceMatcher(None, a, b).ratio() * (1 if same_last else 0.5)
+    """By whole words and their abbreviations. Shared letters would pair "query" with "k_proj"."""
+    a, b = _words(old), _words(new)
+    shared = sum(max(_word_likeness(x, y) for y in ys) for xs, ys in ((a, b), (b, a)) for x in xs)
+    return round(shared / (len(a) + len(b)) * (1 if a[-1] == b[-1] else 0.5), 6)
+
+
+@lru_cache(maxsize=4 * MOST_FAMILIES)
+def _words(texts: tuple[str, ...]) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", ".".join(texts).lower())[-12:] or [""]
+
+
+@lru_cache(maxsize=1 << 16)
+def _word_likeness(x: str, y: str) -> float:
+    short, long = sorted((x, y), key=len)
+    letters = iter(long)
+    abbreviates = short[:1] == long[:1] and all(letter in letters for letter in short)
+    return 1 if x == y else 0.75 * (abbreviates or long[1:] == short)  # as "q" is of "wq"
 
 
 def adapter_for(slot: Slot, old: Shape) -> Adapter | None:

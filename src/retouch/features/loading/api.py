@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from retouch.base import ranks
 from retouch.base.collector import collector_paused
-from retouch.base.errors import RetouchTypeError
+from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.base.names import printable
 from retouch.base.tables import Table, Tabular
 from retouch.features.loading.diagnosis import Spell
@@ -29,9 +30,11 @@ class Plan(Tabular):
         with _joint(view, source, writes=False):
             execution = self._execution()
             execution.rehearse()
-        self.ok = not execution.problems
-        self.problems = execution.problems.names()  # the names that have each problem
-        self.message = str(execution.problems)
+            own = execution.problems.names(), str(execution.problems)
+            heard = ranks.exchange("planning a load", own).values()
+        # The names that have each problem. If any rank has some, all report that rank's.
+        self.problems, self.message = next((found for found in heard if found[0]), own)
+        self.ok = not self.problems
         self.report = execution.report()
 
     def _execution(self) -> Execution:
@@ -111,6 +114,11 @@ def load(
     >>> torch.equal(new.weight[:, :100], old.weight)
     True
     """
+    if isinstance(model, str | os.PathLike):
+        raise RetouchValueError(
+            "a checkpoint is read-only, and the model comes first: rt.load(model, path). To fill a "
+            "checkpoint, load into rt.weights(path, draft=True) and save that."
+        )
     view = _target(model)
     with _joint(view, source):
         given = _rules(rules, rename, adapt, keep, unused, key, resize)
@@ -157,5 +165,10 @@ def _modules(model: Any, source: Any) -> tuple[nn.Module, nn.Module]:
     if not (isinstance(model, nn.Module) and isinstance(source, nn.Module)):
         raise RetouchTypeError(
             "example= runs both sides, so the model and the source must be modules."
+        )
+    if any(slot.share for side in (model, source) for slot in view_of(side).store.listing().listed):
+        raise RetouchValueError(
+            "example= cannot follow sharded tensors. Port the model before sharding it, and pass "
+            "the report's arguments here."
         )
     return model, source

@@ -154,7 +154,7 @@ def ignore_obsolete(matching: Matching, site: Site) -> None:
         # From the start of a segment: "attn.bias" must not swallow "c_attn.bias".
         obsolete = re.compile("|".join(rf"(?:(?<!\w)|(?=\.))(?:{p})" for p in patterns)).search
         for name in list(filter(obsolete, matching.pending)) if patterns else ():
-            matching.ignore(name, "obsolete, says transformers")
+            matching.ignore(name, "not needed, says transformers")
 
 
 def never_saved(model: Listing) -> set[str]:

@@ -10,7 +10,7 @@ from retouch.features.loading import advice
 from retouch.features.loading.planner import Planner
 from retouch.features.loading.rules import Rules
 from retouch.stores.files.standins import holds_stand_in
-from retouch.stores.slots.plain import MERGED
+from retouch.stores.slot import MERGED
 from retouch.stores.values import Shape
 
 Spell = Callable[[Rules], str]  # writes rules as Python arguments, or as a rules file
@@ -59,6 +59,8 @@ class Diagnosis:
 
         def to_drop(names: list[str]) -> str:
             lines = [self._advise("To let go unused", Rules(unused=compress(names)))]
+            if any("lora_" in name for name in names):
+                lines.append("To keep what LoRA learned, first call PEFT's merge_and_unload().")
             rivals = self.planner.matching.rival_prefixes
             for old, new in rivals[:4]:
                 rule = Rules(rename=[(old + "{name}", new + "{name}")])

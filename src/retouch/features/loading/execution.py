@@ -24,7 +24,7 @@ from retouch.plan.write import OTHER_DTYPE, Entry, Prepared, Write
 from retouch.stores.memory import Memory, empty
 from retouch.stores.shards import local
 from retouch.stores.slot import Slot
-from retouch.stores.slots.plain import Plain, is_ordinary
+from retouch.stores.slots.plain import Plain, is_ordinary, slot_for
 from retouch.stores.slots.refused import is_lazy
 from retouch.stores.slots.sharded import Sharded
 from retouch.stores.values import Shape, Value
@@ -72,8 +72,8 @@ class Execution:
         elif raw := slot.unmasked:
             self.planner.values[slot.name] = item.fixed("under the model's mask")
             yield Entry(raw, value)
-        elif isinstance(slot, Plain) and slot.site and slot.site.refusal is UNUSED:
-            yield Entry(Plain(slot.name, slot.memory.load(), slot.buffer), value)
+        elif isinstance(slot, Plain | Sharded) and slot.site and slot.site.refusal is UNUSED:
+            yield Entry(slot_for(slot.name, slot.held.detach(), slot.buffer), value)
         elif slot.memory or slot.share or slot.raws or not self.planner.hooks.around(slot.site):
             yield Entry(slot, value)
 

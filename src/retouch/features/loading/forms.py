@@ -42,25 +42,31 @@ def fix_forms(matching: Matching) -> None:
         found = _FIRST_RAW.fullmatch(name)
         stem, attribute = (found[1] or found[3] or "", found[2] or found[4]) if found else ("", "")
         slot = matching.model.find(stem + attribute)
-        if slot is None or not matching.is_open(slot):
+        if not found or (slot is not None and not matching.is_open(slot)):
             continue
         for form, spellings in FORMS.items():
             for names in ([stem + part.format(attribute) for part in s] for s in spellings):
                 if all(raw in matching.pending for raw in names):
-                    _convert(matching, slot, form, names)
+                    _convert(matching, slot, stem + attribute, form, names)
     matching.take_exact()
 
 
-def _convert(matching: Matching, slot: Slot, form: str, names: Sequence[str]) -> None:
-    items = [matching.pending[name] for name in names]
-    stem = slot.name.removesuffix(attribute := slot.name.rpartition(".")[2])
+def _convert(
+    matching: Matching, slot: Slot | None, weight: str, form: str, names: Sequence[str]
+) -> None:
+    """A target that is a file has no slot for the weight, only its raw tensors."""
+    items, weight = [matching.pending[name] for name in names], slot.name if slot else weight
+    stem = weight.removesuffix(attribute := weight.rpartition(".")[2])
     converted: dict[str, Item] = {}
-    for spelling in FORMS[form] if form in slot.form or slot.site is None else ():
+    for spelling in FORMS[form] if not (slot and slot.site) or form in slot.form else ():
         raws = [matching.model.all.get(stem + part.format(attribute)) for part in spelling]
         pairs = list(zip(raws, items, strict=True))
-        if all(raw and raw.value.shape == item.value.shape for raw, item in pairs):
+        if all(
+            raw and matching.is_open(raw) and raw.value.shape == item.value.shape
+            for raw, item in pairs
+        ):
             converted = {raw.name: item.fixed(f"{form} respelled") for raw, item in pairs if raw}
-    if not converted and (value := _folded(form, [item.value for item in items])):
+    if slot and not converted and (value := _folded(form, [item.value for item in items])):
         origins = tuple(name for item in items for name in item.origins)
         converted = {slot.name: Item(value, origins, (*items[0].fixes, f"{form} folded"))}
     if converted:

@@ -92,6 +92,9 @@ class Planner:
                 why = "the model keeps its own" if slot.persistent else "the model never saves it"
                 self.matching.ignored.update(dict.fromkeys(item.origins, why))
                 continue
+            if self.spare and self._gives_way(slot, item):
+                self.matching.ignored.update(dict.fromkeys(item.origins, "allowed by unused="))
+                continue
             if item.value.shape != slot.value.shape or name in adapters:
                 item = self.shaper.shape(slot, item)
                 any_shape = is_lazy(slot) or (self.rules.resize and name not in self.shaper.refused)
@@ -99,6 +102,12 @@ class Planner:
                     self.misshapen[name] = item
                     continue
             self.values[name] = item
+
+    def _gives_way(self, slot: Slot, item: Item) -> bool:
+        """Whether an item may go unused, and a tied name has one that may not."""
+        others = (self.matching.matched.get(tied.name) for tied in self.model.tied(slot))
+        needed = any(other and not self.spare.issuperset(other.origins) for other in others)
+        return needed and self.spare.issuperset(item.origins)
 
     def _ignore_spare(self) -> None:
         matching = self.matching

@@ -10,6 +10,7 @@ from retouch.lint.scopes import Function, Scope, Step, count_above
 from retouch.lint.syntax import (
     assignments,
     chain,
+    changed_copy,
     end,
     is_constant,
     name_of,
@@ -52,7 +53,7 @@ def through_data(step: Step) -> Verdict | None:
                 fix,
                 "for a tie, assign the Parameter itself; for a new shape, rt.resize",
             )
-    targets = written(node)
+    targets = [] if changed_copy(node) else written(node)  # that write is lost, which is RT007
     if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and call.args:
         if name_of(receiver(call)) == "init" and name_of(call).endswith("_"):
             targets = call.args[:1]
@@ -93,6 +94,8 @@ def _converts(value: ast.expr, owner: ast.expr) -> bool:
 
 def outside_no_grad(step: Step) -> Verdict | None:
     """RT004."""
+    if changed_copy(step.node):
+        return None
     if not any(is_parameter(target, step) for target in written(step.node)) or _may_be_quiet(step):
         return None
     return Verdict(

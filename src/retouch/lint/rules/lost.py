@@ -7,6 +7,7 @@ from retouch.lint.scopes import Scope, Step
 from retouch.lint.syntax import (
     assignments,
     chain,
+    changed_copy,
     end,
     is_displayed,
     keyword,
@@ -135,6 +136,12 @@ def dropped_result(step: Step) -> Verdict | None:
     if not (isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call)):
         return None
     method, tensor, arguments = name_of(call), receiver(call), call.args
+    if (picked := changed_copy(node)) and is_weight(picked.value, step):
+        simple = text(arguments[0]) if method in ("fill_", "copy_") and arguments else text(call)
+        line = f"{text(picked)} = {0 if method == 'zero_' else simple}".replace(".data[", "[")
+        return Verdict(
+            "a list or mask index makes a copy, and only that is changed", without_grad(line, step)
+        )
     if name_of(tensor) == "torch" and arguments:
         tensor, *arguments = arguments
     if not tensor or (method not in TWINNED and method not in CONVERSIONS) or keyword(call, "out"):

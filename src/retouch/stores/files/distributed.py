@@ -24,8 +24,9 @@ from retouch.stores.files.extent import Extent, OpenFile
 from retouch.stores.files.locations import shard_path
 from retouch.stores.files.standins import stand_in
 from retouch.stores.mapping import MAX_DEPTH
-from retouch.stores.mosaic import Mosaic, Permuted
-from retouch.stores.values import Box, Shape, Value, index_strides
+from retouch.stores.memory import span
+from retouch.stores.mosaic import Mosaic
+from retouch.stores.values import Box, Lazy, Shape, Value
 
 MAX_METADATA = 1 << 28  # bytes
 MAX_CHUNK_HEADER = 1 << 16
@@ -200,23 +201,26 @@ class _Chunk(Value):
             header, order = map(archive.read, small)
         storage, first, shape, strides = _Inert(io.BytesIO(header)).load().args[:4]
         data = entries[f"data/{storage[2]}"]
-        axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-        stored = tuple(shape[axis] for axis in axes)
-        steps = zip(axes, index_strides(stored), strict=True)
-        dense = all(strides[axis] == step or shape[axis] == 1 for axis, step in steps)
         start = window.file.zip_data(window.start + data.header_offset)
-        plain = order.decode() == sys.byteorder and not (data.compress_type or first)
+        plain = order.decode() == sys.byteorder and not data.compress_type
         inside = window.start <= start <= window.start + window.length - self.nbytes
-        if not (
-            plain and dense and inside and (shape, data.file_size) == (self.shape, self.nbytes)
-        ):
+        if not (plain and inside and (shape, data.file_size) == (self.shape, self.nbytes)):
             raise ValueError("a chunk is not what the metadata says")
-        extent = Extent(window.file, start, stored, dtype_name(self.dtype), self.dtype.itemsize)
-        return (
-            extent
-            if axes == sorted(axes)
-            else Permuted(extent, list(map(axes.index, range(len(axes)))))
+        extent = Extent(window.file, start, shape, dtype_name(self.dtype), self.dtype.itemsize)
+        outline = torch.empty(self.numel, device="meta").as_strided(shape, strides, first)
+        if first + span(outline) > self.numel:
+            raise ValueError("a chunk's strides lead outside it")
+        if outline.is_contiguous():
+            return extent
+        return Lazy(
+            shape,
+            self.dtype,
+            lambda: extent.run(0, extent.numel)[first:].as_strided(shape, strides),
+            [extent],
         )
+
+    def ready(self) -> Value:
+        return self._elements.ready()
 
     def piece(self, box: Box) -> Tensor:
         return self._elements.piece(box)

@@ -48,6 +48,10 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
         hint = f" Nearest names there: {brief(nearest(path.name, siblings))}." if siblings else ""
         if not path.parent.exists() and re.fullmatch(r"[\w.-]+/[\w.-]+", text):
             hint = f" For a model on the Hugging Face hub, write hf://{text}."
+        if page := re.match(r"https?://(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", text):
+            hint = f" For a model on the Hugging Face hub, write hf://{page[1]}."
+        elif "*" in text:
+            hint = " To select tensors, write rt.weights(model).each[pattern]."
         problem = "is not a regular file" if text and path.exists() else "does not exist"
         raise RetouchFileNotFoundError(f"{text or 'an empty path'} {problem}.{hint}")
     return path, path.parent if path.name.endswith(".index.json") else None

@@ -26,7 +26,10 @@ Locate = Callable[[Tensor], Extent | None]
 
 _allowing = threading.Lock()  # torch's list of allowed classes is global
 _OTHER_ZIPS = {
-    "constants.pkl": "TorchScript, which is code. If you trust it, pass torch.jit.load(path)",
+    "constants.pkl": (
+        "TorchScript, which is code. If you trust it, and your torch still has "
+        "torch.jit.load, pass what that returns"
+    ),
     "model.weights.h5": "a Keras archive. Convert it to safetensors with Keras",
 }
 
@@ -148,6 +151,11 @@ def _load_with_stand_ins(file: OpenFile, zipped: bool, mapped: bool, storages: l
 
 
 def _unsafe(file: OpenFile, error: Exception) -> RetouchValueError:
+    if "zipfile format" in str(error):
+        return RetouchValueError(
+            f"{file.path} has the format of torch before 1.6, which this torch no longer reads "
+            "safely. Convert it under torch 2.13: retouch edit FILE -o model.safetensors"
+        )
     found = re.search(
         r"(?:Unsupported operand|Trying to|Can only|Unsupported global)[^\n]*", str(error)
     )

@@ -84,6 +84,11 @@ class Computed(Slot):
         """Refuse a silent projection onto what the raw tensors can express."""
         eps = torch.finfo(wanted.dtype).eps
         error = (got - wanted).abs().max().item() if wanted.numel() else 0.0
+        if error != error and bool(wanted.isfinite().all()):
+            raise self.cannot_hold(
+                "the forward pass would give NaN, as when a norm divides a slice of zeros (to "
+                "silence such a slice, zero only its magnitude)"
+            )
         if error and not error <= (2 if eps > 1e-4 else 256) * eps * wanted.abs().max().item():
             raise self.cannot_hold(f"the forward pass would be off by {error:.3g}")
 

@@ -17,7 +17,6 @@ _STRIDED = torch.strided
 FROZEN = (
     "Inductor's freezing baked its values into compiled code; edit the model before compiling it"
 )
-MERGED = "its adapter is merged into the base weight; call unmerge_adapter() first"
 COMPUTED = (
     "it is the result of a computation, so a write would not reach the model; "
     'pass the module and write by name: rt.weights(model)["layer.weight"] = ...'
@@ -51,10 +50,8 @@ class Plain(Slot):
             computed = (self.held if base is None else base).grad_fn is not None
             if computed or getattr(self.held, "is_stand_in", False):
                 return COMPUTED
-        elif site.refusal:
-            return site.refusal
-        elif site.lora and site.name != site.lora.name and site.lora.module.merged:
-            return MERGED
+        elif reason := super().refusal():
+            return reason
         if not self.held.__dict__:
             return None
         if private.is_flattened(self.held):

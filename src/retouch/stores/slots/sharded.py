@@ -6,10 +6,11 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from retouch.base import private
 from retouch.base.names import brief
+from retouch.base.private import FsdpUnit
 from retouch.stores.memory import Memory, empty
 from retouch.stores.shards import Shard, Share
 from retouch.stores.slot import Slot
@@ -19,6 +20,10 @@ from retouch.stores.values import box_shape
 _PARTIAL = (
     "each rank holds a partial sum of it; add them up first, as in "
     "p.grad = p.grad.redistribute(placements=p.placements)"
+)
+_RUNNING = (
+    "FSDP is in the middle of a pass over it; write before or after that. If the pass raised, call "
+    "reset_iter_state() on the root first"
 )
 _OTHERWISE = "edit the model before sharding it, or edit its checkpoint"
 
@@ -46,6 +51,12 @@ class Sharded(Slot):
     def peek(self) -> Tensor:
         """The DTensor."""
         return self.held
+
+    def refusal(self) -> str | None:
+        """FSDP cannot drop copies that a pass is using."""
+        units = (unit for unit in FsdpUnit.all() if unit.running)
+        running = any(shard is self.held for unit in units for shard, _ in unit.pairs())
+        return _RUNNING if running else super().refusal()
 
     def holding(self, elements: Tensor) -> Tensor:
         """A new DTensor that is sharded like this one, with other local elements."""
@@ -129,18 +140,30 @@ def unless_over_shards(computed: Slot) -> Slot:
 
 def owners() -> dict[int, Tensor]:
     """For each short-lived parameter that FSDP has gathered, by id, the shard that lasts."""
-    return {id(copy): shard for _, pairs in private.gathered_by_fsdp() for copy, shard in pairs}
+    pairs = (pair for unit in FsdpUnit.all() if unit.gathered for pair in unit.pairs())
+    return {id(copy): shard for shard, copies in pairs for copy in copies}
 
 
-def reshard(slots: Iterable[Slot]) -> bool:
-    """Make FSDP drop the copies it has gathered of these tensors; say whether it had any."""
-    units = private.gathered_by_fsdp()
-    # Not by address: every rank must drop the same copies, or their next collectives differ.
-    kinds = {_kind(slot.held) for slot in slots if isinstance(slot, Sharded)} if units else ()
-    stale = [drop for drop, pairs in units if any(_kind(shard) in kinds for _, shard in pairs)]
-    for drop in stale:
-        drop()
-    return bool(stale)
+def reshard(slots: Iterable[Slot], written: bool = False) -> bool:
+    """Make FSDP drop its copies of these tensors; say whether it had any.
+
+    If they were `written`, a backward pass that is still to come must raise, as in one process.
+    """
+    held = [slot.held for slot in slots if isinstance(slot, Sharded)]
+    ids = set(map(id, held))
+    # An alias is not matched by address: all ranks must drop the same, or their collectives differ.
+    aliases = {_kind(tensor) for tensor in held if not isinstance(tensor, nn.Parameter)}
+    dropped = False
+    for unit in FsdpUnit.all() if held else ():
+        pairs = unit.pairs() if written or unit.gathered else []
+        own = [copies for shard, copies in pairs if id(shard) in ids]
+        if written:
+            torch.autograd.graph.increment_version([copy for copies in own for copy in copies])
+        alike = aliases and not unit.running and any(_kind(shard) in aliases for shard, _ in pairs)
+        if unit.gathered and (own or alike):
+            unit.drop()
+            dropped = True
+    return dropped
 
 
 def _kind(held: Any) -> Hashable:
