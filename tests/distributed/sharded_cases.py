@@ -116,11 +116,13 @@ def case_any_placement_dtype_and_index(way):
     choose = random.Random(0)
     grid = mesh(size()) if way == "fsdp" else mesh(2, 2)
     for step in range(40):
-        shape = [choose.randint(1, 6)] * choose.randint(1, 3)
+        shape = [choose.randint(grid.ndim, 6)] * choose.randint(1, 3)
         plain = given(*shape).to(choose.choice([torch.float32, torch.bfloat16, torch.float64]))
         options = [Replicate(), *map(Shard, range(len(shape)))]
         a, b = (
-            distribute_tensor(plain.clone(), grid, choose.choices(options, k=grid.ndim))
+            distribute_tensor(
+                plain.clone(), grid, choose.choices(options, k=grid.ndim), src_data_rank=None
+            )
             for _ in "ab"
         )
         index, other = random_index(shape, choose), plain.clone()

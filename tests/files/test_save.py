@@ -54,7 +54,7 @@ def test_a_view_saves_its_own_values_and_nothing_else_of_its_buffer(name, tmp_pa
     flat = torch.randn(100_000)
     views = {"a": flat[5:11].view(2, 3), "b": flat[11:17].view(2, 3).T, "c": flat[0], "d": flat[:0]}
     rt.save(views, tmp_path / name)
-    torch.testing.assert_close(dict(torch.load(tmp_path / name)), views, rtol=0, atol=0)
+    torch.testing.assert_close(dict(read(tmp_path / name)), views, rtol=0, atol=0)
     assert (tmp_path / name).stat().st_size < 5000
 
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -37,11 +38,14 @@ _OTHER_ZIPS = {
 def read(file: OpenFile, zipped: bool) -> tuple[Any, Locate]:
     """What was saved, and a function that finds a tensor's bytes in the file."""
     try:
-        records = _records(file) if zipped else None
+        records, sizes = _records(file) if zipped else (None, None)
         storages: list[Any] = []
         tree = _unpickle(file, zipped, records is not None, storages)
+        # Mapped, or under older torch, a storage would run past its record into other bytes.
+        claimed = Counter(s.nbytes() for s in storages if s.nbytes() and s.device.type == "cpu")
+        if sizes is not None and claimed - sizes:
+            raise ValueError("a tensor claims more bytes than were saved for it")
         if records is not None and _mapped_at(records, storages) is None:
-            # A mapped storage may run past its record; unmapped, torch checks each one's size.
             records, tree = None, _unpickle(file, zipped, False, storages)
     except RetouchValueError:
         raise
@@ -81,8 +85,8 @@ def _load(file: OpenFile, mapped: bool, storages: list[Any], data: bytes | None 
             return torch.load(stream, map_location=note, weights_only=True, mmap=False)
 
 
-def _records(file: OpenFile) -> dict[int, int] | None:
-    """The size of the record at each offset, or None if the file cannot be mapped."""
+def _records(file: OpenFile) -> tuple[dict[int, int] | None, Counter[int]]:
+    """The size of the record at each offset if the file can be mapped; and all those sizes."""
     with zipfile.ZipFile(file.path) as archive:
         entries = {
             info.filename.partition("/")[2] or info.filename: info for info in archive.infolist()
@@ -100,11 +104,12 @@ def _records(file: OpenFile) -> dict[int, int] | None:
             else "little"
         )
     data = [info for name, info in entries.items() if name.startswith("data/") and info.file_size]
+    sizes = Counter(info.file_size for info in data)
     # Given this suffix, torch.load would hand the path to safetensors.
     misnamed = file.path.suffix == ".safetensors"
     if misnamed or order != sys.byteorder or any(info.compress_type for info in data):
-        return None
-    return {file.zip_data(info.header_offset): info.file_size for info in data}
+        return None, sizes
+    return {file.zip_data(info.header_offset): info.file_size for info in data}, sizes
 
 
 def _check_sizes(file: OpenFile, entries: list[zipfile.ZipInfo]) -> None:
