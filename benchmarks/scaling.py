@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import gc
 import io
 import shutil
 
 import torch
+from safetensors.torch import load_file, save_file
 from timing import markdown, median, ms
 from torch import nn
 from torch.distributed import checkpoint
@@ -85,7 +87,7 @@ def calls(folder, layers, width):
         "`rt.snapshot`": lambda: rt.snapshot(model),
         "`rt.trial`": trial,
         "`rt.diff`": lambda: rt.diff(model, other),
-        "`rt.init`": lambda: rt.init(model, {"*.weight": nn.init.ones_, "*.bias": 0}, seed=0),
+        "`rt.init`": lambda: rt.init(model, {"*": nn.init.normal_}, seed=0),
         "`rt.fit`": lambda: rt.fit(b, model),
         "`rt.load`, safetensors": lambda: rt.load(model, b),
         "`rt.load`, `torch.save`": lambda: rt.load(model, folder / "b.pt"),
@@ -108,19 +110,51 @@ def calls(folder, layers, width):
     }.items()
 
 
+def by_hand(folder, layers, width):
+    """The nearest plain torch, which checks nothing and can undo nothing."""
+    model, path = stack(layers, width), folder / "b.safetensors"
+    tensors = [*model.state_dict().values()]
+
+    def each(function):
+        return lambda: [function(tensor) for tensor in tensors]
+
+    def turned():
+        model.load_state_dict({name: tensor.t() for name, tensor in load_file(path).items()})
+
+    return {
+        "`w[name] = x` for each name": each(lambda t: t.fill_(0.01)),
+        "`w[name] *= x` for each name": each(lambda t: t.mul_(1.0)),
+        "`.std()`": each(lambda t: t.div_(t.std() + 1)),
+        "`.quantile()`": each(lambda t: t.sub_(t.flatten().kthvalue(t.numel() // 2).values)),
+        "`rt.map`": each(lambda t: t.copy_(t.tanh())),
+        "`rt.snapshot`": each(torch.clone),
+        "`rt.init`": each(nn.init.normal_),
+        "`rt.load`, safetensors": lambda: model.load_state_dict(load_file(path)),
+        "`rt.load`, `transpose`": turned,
+        "`rt.save`": lambda: (save_file(model.state_dict(), out := folder / "out"), out.unlink()),
+    }
+
+
 def tables(folder, wanted):
     if not wanted("scaling"):
         return {}
-    times = {}
+    times, plain = {}, {}
     for size in SIZES:
         (place := folder / "scaling").mkdir()
         for label, call in calls(place, *size):
+            gc.collect()
+            gc.freeze()  # else a collection walks all four models, whichever call sets it off
             times.setdefault(label, []).append(median(call, 3))
+        gc.unfreeze()
+        for label, call in by_hand(place, *size).items() if size in SIZES[::2] else ():
+            plain.setdefault(label, []).append(f" ({ms(median(call, 3))})")
         shutil.rmtree(place)
-    rows = [
-        [label, ms(few), f"{many / few:.1f}", ms(small), f"{large / small:.1f}"]
-        for label, (few, many, small, large) in times.items()
-    ]
+    rows = []
+    for label, (few, many, small, large) in times.items():
+        a, b = plain.get(label, ["", ""])
+        rows.append(
+            [label, ms(few) + a, f"{many / few:.1f}", ms(small) + b, f"{large / small:.1f}"]
+        )
     table = markdown(
         ["Work", "400 tensors, ms", "Factor at 4,000", "80 MB, ms", "Factor at 800 MB"], rows
     )

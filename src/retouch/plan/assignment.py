@@ -18,7 +18,7 @@ from retouch.stores.memory import Memory, is_dense
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing, Store
 
-MOST_PLANS = 32  # for each listing
+MOST_PLANS = 32  # for each listing, beyond two for each name, which a loop over names needs
 
 
 class _Remembered(NamedTuple):
@@ -49,7 +49,7 @@ def _assign(target: View, program: Program, strict: bool) -> None:
         write.check()
     prepared = write.commit()
     if key and prepared and prepared.reusable and not (binder.read_values or write.read_values):
-        if len(listing.plans) >= MOST_PLANS:
+        if len(listing.plans) >= MOST_PLANS + 2 * len(listing.all):
             listing.plans.clear()
         constants = [*binder.constants.values(), *(weight for _, weight in binder.mean)]
         listing.plans[key] = _Remembered(prepared, constants)  # type: ignore[arg-type]
