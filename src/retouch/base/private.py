@@ -5,7 +5,6 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -66,17 +65,18 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test, run in C++, that tensors have these dtypes, devices, shapes and strides."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
     # The guard fails whenever it meets an object twice, as it would for every tied weight.
-    seen: dict[int, int] = {}
-    firsts = [seen.setdefault(id(tensor), n) for n, tensor in enumerate(tensors)]
-    distinct = [first == n for n, first in enumerate(firsts)]
-    made = guards(*compress(tensors, distinct), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    check: Callable[..., bool] = made.check
-    repeats = [(n, first) for n, first in enumerate(firsts) if n != first]
-
-    def check_once(*now: Tensor) -> bool:
-        return all(now[n] is now[first] for n, first in repeats) and check(*compress(now, distinct))
-
-    return check_once if repeats else check
+    places = dict(zip(map(id, tensors), range(len(tensors)), strict=True))
+    once = list(map(tensors.__getitem__, places.values()))
+    check: Callable[..., bool] = guards(
+        *once, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    if len(once) == len(tensors):
+        return check
+    repeats = [(n, places[id(t)]) for n, t in enumerate(tensors) if places[id(t)] != n]
+    kept = list(places.values())
+    return lambda *now: (
+        all(now[n] is now[m] for n, m in repeats) and check(*map(now.__getitem__, kept))
+    )
 
 
 def forget_cached_parametrization(module: nn.Module, attribute: str) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from retouch.stores.memory import Ranges, Span
 from retouch.stores.slot import Slot
@@ -17,10 +18,14 @@ _watching: dict[int, "weakref.ref[Watch]"] = {}  # by the time each began
 revisited: dict[tuple[Hashable, str], str] = {}
 
 
+class _Other(NamedTuple):
+    identity: Hashable
+
+
 def marks_of(slots: Iterable[Slot]) -> Marks:
-    """What identifies the memory behind some slots."""
+    """The address ranges behind some slots, as plain pairs; or their identities."""
     return frozenset(
-        Span(leaf.memory.address, leaf.memory.end) if leaf.memory else leaf.identity
+        (leaf.memory.address, leaf.memory.end) if leaf.memory else _Other(leaf.identity)
         for slot in slots
         for leaf in slot.holders()
     )
@@ -47,10 +52,10 @@ class Watch:
             return []
         later = [marks for marks, time in _written.copy().items() if time > self.since]
         written = later[0] if len(later) == 1 else frozenset().union(*later)
-        ranges = Ranges([mark for mark in written if type(mark) is Span])
+        ranges = Ranges([Span(*mark) for mark in written if type(mark) is tuple])
 
         def hit(mark: Hashable) -> bool:
-            return ranges.overlaps(mark) if type(mark) is Span else mark in written
+            return ranges.overlaps(Span(*mark)) if type(mark) is tuple else mark in written
 
         return [slot for slot in slots if any(map(hit, marks_of([slot])))]
 

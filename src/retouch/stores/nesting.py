@@ -80,7 +80,11 @@ class _Walk:
 
 def _check_size(name: str, array: Any) -> None:
     """With a stride of 0, a few bytes can stand for more elements than could ever be read."""
-    if is_ordinary(array) and array.numel() > MAX_EXPANDED:
+    if (
+        type(array) in (Tensor, nn.Parameter)
+        and array.numel() > MAX_EXPANDED
+        and is_ordinary(array)
+    ):
         if array.numel() > MAX_EXPANDED + array.untyped_storage().nbytes():
             raise RetouchValueError(
                 f"{quote(name)} claims the shape {tuple(array.shape)}, and stores almost none of "

@@ -50,7 +50,7 @@ class Plain(Slot):
             computed = (self.held if base is None else base).grad_fn is not None
             if computed or getattr(self.held, "is_stand_in", False):
                 return COMPUTED
-        elif reason := super().refusal():
+        elif (site.refusal or site.lora) and (reason := super().refusal()):
             return reason
         if not self.held.__dict__:
             return None
