@@ -20,7 +20,7 @@ Group = Any  # a torch process group
 _FAILED, _DONE = "failed", "finishing"
 
 
-class _Session:
+class _Team:
     def __init__(self, groups: list[Group]) -> None:
         world = [group for group in groups if group.size() == distributed.get_world_size()]
         self.groups, self.route = groups, world[:1] or groups
@@ -37,7 +37,7 @@ class _Session:
         return heard
 
 
-_session: ContextVar[_Session | None] = ContextVar("session", default=None)
+_team: ContextVar[_Team | None] = ContextVar("team", default=None)
 
 
 def running() -> bool:
@@ -47,12 +47,12 @@ def running() -> bool:
 
 def joined() -> bool:
     """Whether other ranks are making the current call too."""
-    return _session.get() is not None
+    return _team.get() is not None
 
 
-def _reaches(session: _Session, groups: list[Group]) -> bool:
-    """Whether a session has all ranks of these groups. A second one would not hear its failures."""
-    if all(group in session.groups for group in groups):
+def _reaches(team: _Team, groups: list[Group]) -> bool:
+    """Whether a team has all ranks of these groups. A second one would not hear its failures."""
+    if all(group in team.groups for group in groups):
         return True
     members = exchange("reaching another mesh", None)
     return all(r in members for group in groups for r in distributed.get_process_group_ranks(group))
@@ -61,35 +61,35 @@ def _reaches(session: _Session, groups: list[Group]) -> bool:
 @contextmanager
 def together(groups: Iterable[Group]) -> Iterator[None]:
     """A block that the ranks of these groups all finish, or all leave with an exception."""
-    wanted, outer = [group for group in dict.fromkeys(groups) if group.size() > 1], _session.get()
+    wanted, outer = [group for group in dict.fromkeys(groups) if group.size() > 1], _team.get()
     if not wanted or (outer and _reaches(outer, wanted)):
         yield
         return
-    token = _session.set(session := _Session(wanted))
+    token = _team.set(team := _Team(wanted))
     try:
         yield
         exchange(_DONE, None)
     except Exception as error:
-        if not session.broken:
+        if not team.broken:
             text = "\n".join([str(error), *getattr(error, "__notes__", ())])
-            session.send(_FAILED, (type(error).__name__, text))
+            team.send(_FAILED, (type(error).__name__, text))
         raise
     finally:
-        _session.reset(token)
+        _team.reset(token)
 
 
 def exchange(step: str, payload: T) -> dict[int, T]:
     """Each rank's payload, lowest rank first. `step` says what is being done, and must agree."""
-    session = _session.get()
-    if session is None:
+    team = _team.get()
+    if team is None:
         return {distributed.get_rank() if running() else 0: payload}
-    heard = session.send(step, payload)
+    heard = team.send(step, payload)
     for rank, (other, message) in heard.items():
         if other == _FAILED:
             kind = getattr(errors, message[0], None)
             cause = message[1] if kind else ": ".join(message)
             raise (kind or RetouchValueError)(f"rank {rank} stopped every rank: {cause}")
-    if session.broken:
+    if team.broken:
         steps = {other: rank for rank, (other, _) in reversed(heard.items())}
         where = " and ".join(f"rank {rank} is {other}" for other, rank in steps.items())
         raise RetouchValueError(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from retouch.base.errors import RetouchTypeError
-from retouch.features.tracing import Sketch, run, sketch, tensors_in, tolerance_for
+from retouch.features.tracing import Sketch, Sketches, run, sketch, tensors_in, tolerance_for
 from retouch.stores.module import module_store
 
 MASK = 1e4  # equal values this large are masks, and say nothing about the scale of the rest
@@ -142,12 +142,12 @@ def _first_difference(a: nn.Module, b: nn.Module, example: Any, tolerance: float
         run(a, example, note_all)
     names = {site.name for site in module_store(a).listing().sites}
     alike = names == {site.name for site in module_store(b).listing().sites}
-    lineage = _Lineage()
+    lineage, index = _Lineage(), Sketches(known)
     suspects: list[str] = []
     excused = 0
 
     def is_known(tensor: Tensor) -> bool:
-        return any(map(sketch(tensor).matches, known))
+        return bool(index.like(sketch(tensor)))
 
     def judge(name: str, module: nn.Module, output: Tensor) -> None:
         nonlocal excused
