@@ -135,3 +135,60 @@ def test_in_place_arithmetic_with_a_number_rounds_once(engine, dtype, operation,
     for tensor in rt.weights(layer)["weight"], expected:
         getattr(tensor, operation)(number)
     assert layer.weight.equal(expected.to(dtype))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "w[name][[0, 1]].zero_()",
+        "w[name][w[name] > 0].fill_(1)",
+        "w[name].data[[0, 1]][0] = 1",
+        "w[name][[0, 1]][:, 0] += 1",
+        "w[name].double().mul_(2)",
+        "w[name].T.flatten()[0] = 1",
+        "nn.init.normal_(w[name][[0, 1]])",
+        "with torch.device('cpu'): w[name][[0, 1]].zero_()",
+    ],
+)
+def test_an_edit_to_a_temporary_copy_raises(source):
+    model = mlp()
+    with refused(model, r"made a copy of 0\.weight.*\[index\] = value"):
+        exec(source, {"w": rt.weights(model), "name": "0.weight", "nn": nn, "torch": torch})
+
+
+def test_a_copy_that_is_used_may_be_edited():
+    layer = nn.Linear(3, 3, bias=False)
+    w, expected = rt.weights(layer), layer.weight.detach().clone()
+    for tensor in w["weight"], expected:
+        rows = tensor[[0, 1]]
+        rows.neg_()
+        tensor[[1, 2]] = tensor[[0, 1]].mul_(2) + rows
+        tensor[[0]] *= 3
+        tensor.float().mul_(2)
+    assert layer(torch.eye(3)).T.equal(expected)
+
+
+@pytest.mark.parametrize("flat", [torch.flatten, torch.ravel, lambda t: t.data.reshape(-1)])
+def test_a_flattened_weight_is_written_in_any_memory_format(flat):
+    plain, x = nn.Conv2d(2, 3, 2), torch.randn(1, 2, 4, 4)
+    layer = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    for tensor in flat(rt.weights(layer)["weight"]), flat(plain.weight.detach()):
+        tensor[[1, 6]] = 5
+        tensor[2:9] *= 2
+    torch.testing.assert_close(layer(x), plain(x))
+    assert layer.weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_held_region_is_not_mistaken_for_a_copy():
+    model = mlp()
+    w = rt.weights(model)
+    whole, row = w["0.weight"], w["0.weight"][0]
+    w["0.weight"][0] = 5
+    with refused(model, r"\.clone\(\)"):
+        w["0.weight"][0] = row
+    with refused(model, r"\.clone\(\)"):
+        w["0.weight"].copy_(whole)
+    row = w["0.weight"][0]
+    row[:2].zero_()
+    w["0.weight"][0] = row
+    assert (model[0](torch.eye(4)) - model[0].bias)[:, 0].round().tolist() == [0, 0, 5, 5]

@@ -85,6 +85,8 @@ def case_writes_that_need_other_ranks(way):
     for w in map(rt.weights, (plain, model)):
         up = w.each["mlp.0.weight"]
         up.at[0] = up.at[11]
+        up.at[1], up.at[10] = up.at[10], up.at[1]
+        w["mlp.0.weight"][2], w["mlp.0.weight"][9] = w["mlp.0.weight"][9], w["mlp.0.weight"][2]
         up.at[1:4] += up.at[8:11] * up.at[6, 2]
         w.each["*.weight"] = rt.map(lambda t: t.flip(0), w)
         up[...] = rt.where(abs(up) > abs(up).quantile(0.3), up, 0)

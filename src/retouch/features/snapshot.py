@@ -5,16 +5,9 @@ from typing import Any
 import torch
 
 from retouch.base.errors import RetouchTypeError, RetouchValueError
-from retouch.engines import dispatch
 from retouch.formula.nodes import Program, Ref
 from retouch.plan.collective import reading
-from retouch.plan.results import Results
-from retouch.plan.view import View
-from retouch.stores.memory import Memory, empty, layout_of
-from retouch.stores.owned import Copied, SnapshotStore
-from retouch.stores.shards import in_place_of, local
-from retouch.stores.slot import Slot
-from retouch.stores.values import Value
+from retouch.plan.copying import copy_of
 from retouch.views.formula import Formula
 from retouch.views.weights import Weights, view_of
 
@@ -67,47 +60,4 @@ def snapshot(
     """
     program = program_of(source)
     with reading(program):
-        results = Results(program, checked_dtype(dtype), saving=False)
-        copier = _Copier(results, checked_device(device))
-        slots = [copier.slot(slot, value) for slot, value in results.all("copied")]
-        dispatch.run(list(map(local, copier.copies.values())), copier.values)
-    for slot in slots:
-        slot.hidden, slot.parent_name = (
-            False,
-            slot.parent_name if results.binder.on_gradients else None,
-        )
-        if slot.raws:
-            slot.seal()
-    store = SnapshotStore(slots, results.binder.on_gradients, results.first.view.store)
-    return Weights(View(store))
-
-
-class _Copier:
-    """Allocates each tensor once, and notes the value that belongs in it."""
-
-    def __init__(self, results: Results, device: torch.device | None) -> None:
-        self.results, self.device = results, device
-        self.copies: dict[tuple[str, int], Value] = {}
-        self.values: list[Value] = []
-
-    def slot(self, original: Slot, value: Value) -> Copied:
-        results = self.results
-        key = results.listing.first_name(original), id(value)
-        if key not in self.copies:
-            # Laid out like the original, so that copies in both directions run in memory order.
-            own, like = local(value), local(original.value)
-            shape, dtype, place, strides = layout_of(
-                like if like.shape == own.shape else own, own.dtype
-            )
-            self.copies[key] = in_place_of(
-                value, Memory(empty((shape, dtype, self.device or place, strides)))
-            )
-            self.values.append(own)
-        made = Copied(original, self.copies[key])
-        if original.raws_hold() and results.program.is_copy and not results.first.view.index:
-            if all(results.copy_of(raw).dtype == raw.value.dtype for raw in original.leaves()):
-                made.form = original.form
-                made.raws = {
-                    k: self.slot(raw, results.copy_of(raw)) for k, raw in original.raws.items()
-                }
-        return made
+        return Weights(copy_of(program, checked_dtype(dtype), checked_device(device)))

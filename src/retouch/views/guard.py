@@ -1,6 +1,8 @@
 """The tensor that `w[name]` gives, which notices in-place operations on it."""
 
 from collections.abc import Callable
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -8,14 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from retouch.base import private
+from retouch.base.callers import caller, site_of
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import quote
 from retouch.plan.collective import writing
 from retouch.stores.mapping import as_tensor
-from retouch.stores.memory import overlaps_itself
+from retouch.stores.memory import Memory, overlaps_itself
+from retouch.stores.regions import Index, region
 from retouch.views.formula import Arithmetic
 from retouch.views.handles import Handle
 from retouch.views.in_place import on_copies, set_item, step
+from retouch.views.swaps import Action, Target, keeping, store
 
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift matmul"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
@@ -26,6 +31,9 @@ _HARMLESS = {"requires_grad_", "detach_", "share_memory_", "__set__"}
 _COPYING = {"__setitem__", "copy_", "zero_", "fill_", "masked_fill_"}
 _RESHAPING = {"resize_", "resize_as_", "set_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
 _RESHAPING |= {"as_strided_", "swapaxes_", "swapdims_"}
+_FLATTENING = {"reshape", "reshape_as", "flatten", "ravel"}
+_VIEW_OR_COPY = {"__getitem__", "contiguous", "to", "type", "type_as", "cpu", "cuda", *_FLATTENING}
+_VIEW_OR_COPY |= {"float", "double", "half", "bfloat16", "index_select", "masked_select", "gather"}
 
 
 class Guard(Tensor):
@@ -56,6 +64,10 @@ class Guard(Tensor):
             written += _guards(args[0] if args else next(iter(kwargs.values())))
         if written:
             with writing(written[0].handle.view.store):
+                if name == "__setitem__":
+                    return _store_item(caller(), func, *args)
+                if name == "copy_" and len(args) > 1:
+                    args = (args[0], _unless_stale(args[1], args[0], ...), *args[2:])
                 return _write(func, name, args, kwargs, written)
         given = _guards([*args, *kwargs.values()])
         with private.without_subclass_dispatch():
@@ -64,7 +76,10 @@ class Guard(Tensor):
         result = func(*swap(args, _plain), **swap(kwargs, _plain))
         if name in ("numpy", "__array__") and given[0].is_stand_in:
             result.flags.writeable = False
-        return _guard_views(result, given[0].handle) if given else result
+        result = _guard_views(result, given[0].handle) if given else result
+        if name in _VIEW_OR_COPY and type(result) is Tensor and isinstance(args and args[0], cls):
+            return _copy_of(args[0], result, name, caller())
+        return result
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == private.IS_PARAMETER:  # `nn.Parameter(w[name])` must give a real one
@@ -119,6 +134,47 @@ def _guard_views(result: Any, handle: Handle) -> Any:
         if result.untyped_storage().data_ptr() == handle.tensor.untyped_storage().data_ptr():
             return guard(result, handle)
     return result
+
+
+def _copy_of(source: Guard, copy: Tensor, name: str, frame: FrameType) -> Tensor:
+    """What an operation gives that made a copy, where users may have counted on a view."""
+    handle = source.handle
+    if name in _FLATTENING and copy.numel() and source.plain.is_set_to(handle.tensor):
+        # Only the memory format stood in the way, so stand in for the view.
+        stand_in = Handle(handle.view, handle.slot(), copy.view(handle.tensor.shape))
+        return guard(copy, stand_in)
+    if copy.numel() and site_of(frame).loses_result:
+        made = "indexing by a list or a mask" if name == "__getitem__" else f"{name}()"
+        raise RetouchValueError(
+            f"nothing was written: {made} made a copy of {handle.name}, so this edit would be "
+            f"lost. Assign in one step instead: w[{quote(handle.name)}][index] = value."
+        )
+    return copy
+
+
+def _store_item(frame: FrameType, func: Any, target: Guard, key: Any, value: Any) -> None:
+    handle = target.handle
+
+    def put(new: Any) -> None:
+        _write(func, "__setitem__", (target, key, new), {}, [target])
+
+    def keep() -> Action:
+        if not handle.is_memory_of(handle.slot()):
+            return keeping(handle.view)()
+        old = region(handle.name, Memory(target.plain), Index(swap(key, _plain)))
+        return partial(put, old.load().clone())
+
+    store(frame, lambda: Target(keep, lambda new: put(_unless_stale(new, target, key))), value)
+
+
+def _unless_stale(value: Any, target: Tensor, key: Any) -> Any:
+    """Writing memory onto itself does nothing, so it must not pass for putting old values back."""
+    if not (isinstance(value, Guard) and isinstance(target, Guard)) or value.handle.own_write:
+        return value
+    index = Index(swap(key, _plain))
+    place = region(target.handle.name, Memory(target.plain), index)
+    same = place.identity == Memory(value.plain).identity
+    return value.handle.remembered(value.plain) if same else value
 
 
 def _is_plain_number(item: object) -> bool:

@@ -23,13 +23,16 @@ _live: dict[tuple[object, str], "weakref.WeakSet[Handle]"] = {}
 class Handle:
     """One `w[name]`, shared by the views taken of it."""
 
-    def __init__(self, view: View, slot: Slot) -> None:
+    def __init__(self, view: View, slot: Slot, tensor: Tensor | None = None) -> None:
+        """`tensor` is a copy of the slot's values, which is to stand in for them."""
         self.view, self.name = View(view.store, (slot.name,), view.index), slot.name
         value = self.value(slot)
-        self.live = isinstance(value, Memory) and slot.memory is not None
-        self.tensor = gathered(value).ready().load()
-        if not self.live and (memories_in(value) or not self.tensor.is_contiguous()):
-            self.tensor = self.tensor.clone()  # it may be a raw tensor itself, or expanded
+        self.live = isinstance(value, Memory) and slot.memory is not None and tensor is None
+        if tensor is None:
+            tensor = gathered(value).ready().load()
+            if not self.live and (memories_in(value) or not tensor.is_contiguous()):
+                tensor = tensor.clone()  # it may be a raw tensor itself, or expanded
+        self.tensor = tensor
         self.watch = Watch()
         self.own_write = False  # whether the last write came through this handle
         self.replaced: tuple[Tensor, Watch] | None = None  # the values before `w[name] = ...`

@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
-from types import EllipsisType
+from functools import partial
+from types import EllipsisType, FrameType
 from typing import Any, NoReturn, Self, overload
 
 from torch import Tensor
 
+from retouch.base.callers import caller
 from retouch.base.errors import RetouchKeyError, RetouchTypeError
 from retouch.base.names import quote
 from retouch.base.tables import Table, Tabular
@@ -26,6 +28,7 @@ from retouch.views.handles import Handle, keep_replaced
 from retouch.views.listing import contents
 from retouch.views.selectors import Chooser, Selector
 from retouch.views.shard_guard import ShardGuard, shard_guard
+from retouch.views.swaps import Target, keeping, store
 
 
 def _in_place(combine: Callable[[Any, Any], Formula]) -> Callable[[Any, Operand], Any]:
@@ -82,25 +85,26 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
 
     def __setitem__(self, name: Any, value: Operand) -> None:
         if name is not Ellipsis or value is not self:
-            with writing(self._view.store):
-                if name is Ellipsis:
-                    assign(self._view, _program(value))
-                else:
-                    self._set(name, value)
+            # A guard remembers its old values by itself, when it is assigned to a name.
+            live = name is Ellipsis or not isinstance(value, Guard | ShardGuard)
+            _store(caller(), self._view, partial(self._target, name), value, live)
 
-    def _set(self, name: Any, value: Operand) -> None:
-        node = node_of(value)
+    def _target(self, name: Any) -> Target:
+        if name is Ellipsis:
+            return _target(self._view)
         slot = self._slot(name)
-        target = View(self._view.store, (slot.name,), self._view.index)
+        view = View(self._view.store, (slot.name,), self._view.index)
+        return Target(keeping(view), partial(self._set, view, slot))
+
+    def _set(self, target: View, slot: Slot, value: Operand) -> None:
         if isinstance(value, ShardGuard) and value.ends_own_write(target):
             return
         if isinstance(value, Guard):
             value = value.handle.assigned(value.plain, self._view, slot)
             if value is None:
                 return
-            node = node_of(value)
         landed = keep_replaced(self._view, slot)
-        assign(target, Program(node), strict=not isinstance(value, Formula))
+        assign(target, Program(node_of(value)), strict=not isinstance(value, Formula))
         landed()
 
     def __iter__(self) -> Iterator[str]:
@@ -206,12 +210,23 @@ class Picker:
     def __setitem__(self, key: Any, value: Operand) -> None:
         # Python ends `w.each[s] *= 2` by assigning it back, when a predicate may differ.
         if not _was_picked(value, self._view, key):
-            with writing(self._view.store):
-                program = _program(value)
-                assign(self._pick(self._view, key), program)
+            _store(caller(), self._view, lambda: _target(self._pick(self._view, key)), value)
 
     def __iter__(self) -> NoReturn:
         raise RetouchTypeError("use brackets: w.each[selector], w.at[index].")
+
+
+def _store(
+    frame: FrameType, view: View, find: Callable[[], Target], value: Operand, live: bool = True
+) -> None:
+    if isinstance(value, Formula):
+        value.as_node()  # it was not dropped unused, even if the target cannot be found
+    with writing(view.store):
+        store(frame, find, value, live)
+
+
+def _target(view: View) -> Target:
+    return Target(keeping(view), lambda value: assign(view, _program(value)))
 
 
 def _program(value: Operand) -> Program:

@@ -1,0 +1,91 @@
+"""Makes `a[i], b[j] = b[j], a[i]` swap, though each side is a view of live memory."""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from retouch.base.callers import site_of
+from retouch.formula.nodes import Program, Ref
+from retouch.plan.copying import copy_of
+from retouch.plan.history import Watch
+from retouch.plan.undo import Saved
+from retouch.plan.view import View
+from retouch.stores.mapping import loose_slot
+from retouch.views.formula import Formula, node_of
+
+Action = Callable[[], object]
+Keep = Callable[[], Action]  # copies what a target holds now, and gives the way to put that back
+
+
+class Target(NamedTuple):
+    """Where one store goes."""
+
+    keep: Keep
+    write: Callable[[Any], object]
+
+
+class _Statement(NamedTuple):
+    """A tuple assignment that has made some of its stores."""
+
+    frame: int
+    offsets: range  # of the stores that are still to come
+    stores: list[tuple[Keep, Action]]  # each with the way to undo it
+    since_first: Watch
+    since_last: Watch
+
+
+_open: ContextVar[_Statement | None] = ContextVar("statement", default=None)
+
+
+def keeping(view: View) -> Keep:
+    """For a target that is a view."""
+    return lambda: Saved(view, skip_absent=True).restore
+
+
+def store(frame: FrameType, find: Callable[[], Target], value: Any, live: bool = True) -> None:
+    """Write a `live` value as it was before the statement. An error undoes its earlier stores."""
+    last, begun = site_of(frame).last_store, _resume(frame)
+    if not (last or begun):
+        find().write(value)
+        return
+    earlier, since = (begun.stores, begun.since_first) if begun else ([], Watch())
+    try:
+        keep, write = find()
+        if earlier and live and (copy := _copier(value, since)):
+            again = [keep_earlier() for keep_earlier, _ in earlier]
+            _undo(earlier)
+            value = copy()
+            for put_back in again:
+                put_back()
+        stores = [*earlier, (keep, keep())] if last else []
+        write(value)
+    except BaseException:
+        _undo(earlier)
+        raise
+    if last:
+        _open.set(_Statement(id(frame), range(frame.f_lasti + 1, last + 1), stores, since, Watch()))
+
+
+def _copier(value: Any, since: Watch) -> Callable[[], Any] | None:
+    """The way to copy a value that the statement may have changed."""
+    if isinstance(value, Mapping):
+        return lambda: Formula(Ref(copy_of(Program(node_of(value))), Watch()))
+    if isinstance(value, Tensor) and since.saw([loose_slot("", value.detach())]):
+        return value.clone
+    return None
+
+
+def _resume(frame: FrameType) -> _Statement | None:
+    if not (begun := _open.get()):
+        return None
+    _open.set(None)
+    same = begun.frame == id(frame) and frame.f_lasti in begun.offsets
+    return begun if same and begun.since_last.quiet else None
+
+
+def _undo(stores: list[tuple[Keep, Action]]) -> None:
+    for _, undo in reversed(stores):
+        undo()
