@@ -140,3 +140,22 @@ def test_altered_bytes_load_or_change_nothing(tmp_path, name):
             failures += 1
             assert model(X).equal(before)
     assert failures
+
+
+@pytest.mark.parametrize("layout", ["use_collectives=False", "consolidate", "SAFETENSORS"])
+def test_other_layouts_of_torchs_are_named(layout, tmp_path):
+    from torch.distributed.checkpoint.filesystem import SerializationFormat
+
+    model, state = mlp(), mlp().state_dict()
+    if layout == "consolidate":
+        options = {
+            "storage_writer": dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True)
+        }
+    elif layout == "SAFETENSORS":
+        kind = SerializationFormat.SAFETENSORS
+        options = {"storage_writer": dcp.FileSystemWriter(tmp_path, serialization_format=kind)}
+    else:
+        options = {"checkpoint_id": tmp_path, "use_collectives": False}
+    dcp.save(state, no_dist=True, **options)
+    with refused(model, layout):
+        rt.load(model, tmp_path)

@@ -365,3 +365,18 @@ def test_the_statistics_of_16_bit_tensors_are_those_of_their_values(tmp_path, ca
     fields = "min", "max", "sparsity", "nans", "infinities", "histogram"
     assert [a[field] for field in fields] == [b[field] for field in fields]
     assert sum(a["histogram"]) == narrow.double().isfinite().sum()
+
+
+def test_what_lies_beside_the_weights_is_mentioned(cli, capsys):
+    for name, alpha in ("x.pt", 0.5), ("y.pt", 9.0):
+        torch.save({"model": {"w": torch.ones(2)}, "log_alpha": torch.tensor(alpha)}, name)
+    for command in "diff x.pt y.pt", "show x.pt", "edit x.pt -o z.pt":
+        assert run(command.split()) == 0
+        assert 'of x.pt, read "model" and left out "log_alpha"' in capsys.readouterr().err
+    assert run(["show", "z.pt"]) == 0
+    assert not capsys.readouterr().err
+
+
+def test_a_page_does_not_replace_weights(cli):
+    rt.save(normed(), "folder")
+    assert ".html" in cli("diff folder a.safetensors --html folder/model.safetensors --force", 2)

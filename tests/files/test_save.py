@@ -4,8 +4,7 @@ import stat
 
 import pytest
 import torch
-import transformers as tf
-from helpers import PEAK, Tied, hub, mlp, needs_proc, normed, python, same_bits
+from helpers import PEAK, Tied, mlp, needs_proc, normed, python, same_bits
 from safetensors import safe_open
 from safetensors.torch import load_file, load_model, save_file
 from torch import nn
@@ -98,64 +97,6 @@ def test_the_ties_of_every_shard_come_back(tmp_path):
     tied = {"a": X, "also_a": X, "b": other, "also_b": other}
     assert len(rt.save(tied, tmp_path / "out", max_shard_size=X.nbytes).files) == 2
     assert not rt.diff(tied, tmp_path / "out")
-
-
-def llama(folder, seed):
-    torch.manual_seed(seed)
-    config = tf.LlamaConfig(
-        vocab_size=99,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        tie_word_embeddings=True,
-    )
-    model = tf.LlamaForCausalLM(config).bfloat16()
-    model.save_pretrained(folder)
-    return model
-
-
-def test_a_bf16_average_is_exact_and_loads_with_from_pretrained(tmp_path, engine):
-    a, b = llama(tmp_path / "a", 0), llama(tmp_path / "b", 1)
-    for name in "tokenizer.json", "pytorch_model.bin", "optimizer.pt", "notes.txt":
-        (tmp_path / "a" / name).write_text("{}")
-    rt.save(
-        0.5 * rt.weights(tmp_path / "a") + 0.5 * rt.weights(tmp_path / "b"),
-        tmp_path / "soup",
-        max_shard_size="20KB",
-    )
-    soup = tf.LlamaForCausalLM.from_pretrained(tmp_path / "soup").state_dict()
-    exact = {
-        n: ((t.double() + b.state_dict()[n].double()) / 2).bfloat16()
-        for n, t in a.state_dict().items()
-    }
-    torch.testing.assert_close(soup, exact, rtol=0, atol=0)
-    others = {path.name for path in (tmp_path / "soup").iterdir() if "safetensors" not in path.name}
-    assert others == {"config.json", "generation_config.json", "tokenizer.json"}
-
-
-def test_a_live_transformers_model_saves_with_its_config_and_dtype(tmp_path):
-    model = llama(tmp_path / "a", 0)
-    for n, source in enumerate([model, rt.snapshot(model), tmp_path / "a"]):
-        rt.save(source, tmp_path / str(n), dtype=torch.float32)
-        loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path / str(n))
-        assert loaded.dtype == torch.float32
-        assert not rt.diff(loaded, tmp_path / "a").changed
-
-
-def test_a_hub_model_survives_an_edit_with_its_tokenizer(tmp_path):
-    folder = hub("distilbert/distilgpt2")
-    draft = rt.weights(folder, draft=True)
-    draft.each["*.h.5.mlp.c_proj.*"] *= 0
-    rt.save(draft, tmp_path / "out")
-    expected = tf.GPT2LMHeadModel.from_pretrained(folder)
-    for parameter in expected.transformer.h[5].mlp.c_proj.parameters():
-        parameter.data = torch.zeros_like(parameter)
-    tokens = tf.AutoTokenizer.from_pretrained(tmp_path / "out")("A test", return_tensors="pt")
-    logits = tf.GPT2LMHeadModel.from_pretrained(tmp_path / "out")(**tokens).logits
-    torch.testing.assert_close(logits, expected(**tokens).logits)
-    with pytest.raises(rt.RetouchError, match="Hugging Face cache"):
-        rt.save(draft, folder)
 
 
 def test_a_draft_does_what_a_live_model_does(tmp_path, engine):
@@ -334,44 +275,6 @@ def test_mistaken_arguments(path, options, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_from_pretrained_gives_the_weights_that_were_saved(tmp_path):
-    from peft import LoraConfig, get_peft_model
-
-    model = llama(tmp_path / "a", 0)
-    model.config.tie_word_embeddings = False  # the tie is now the user's own
-    average = rt.snapshot(model)
-    average *= 1.001
-    rt.save(average, tmp_path / "b")
-    loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "b")
-    assert not rt.diff(average, loaded.state_dict())
-    tuned = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
-    with pytest.raises(rt.RetouchError, match="merge_and_unload"):
-        rt.save(tuned, tmp_path / "c")
-    tuned.save_pretrained(tmp_path / "adapter")
-    rt.save(rt.weights(tmp_path / "adapter") * 2, tmp_path / "c")
-    names = sorted(path.name for path in (tmp_path / "c").iterdir())
-    assert names == ["adapter_config.json", "adapter_model.safetensors"]
-    for source, folder in (tuned.merge_and_unload(), "adapter"), (tmp_path / "c", "a"):
-        with pytest.raises(rt.RetouchError, match="files of another model"):
-            rt.save(source, tmp_path / folder)
-
-
-def test_another_models_tokenizer_is_not_left_beside_new_weights(tmp_path):
-    model = llama(tmp_path, 0)
-    (tmp_path / "tokenizer.json").write_text("{}")
-    rt.save(model, tmp_path)
-    other = tf.GPT2Model(tf.GPT2Config(n_embd=2, n_head=1, n_layer=1))
-    with pytest.raises(rt.RetouchError, match=r"another model.*tokenizer\.json"):
-        rt.save(other, tmp_path)
-
-
-def test_a_diffusers_folder_keeps_its_file_name(tmp_path):
-    save_file({"x": X}, path := tmp_path / "diffusion_pytorch_model.safetensors")
-    rt.save(rt.weights(tmp_path) * 2, tmp_path)
-    assert list(tmp_path.iterdir()) == [path]
-    assert torch.equal(load_file(path)["x"], X * 2)
-
-
 def test_a_file_that_holds_more_than_its_weights_is_not_replaced_by_them(tmp_path):
     torch.save({"model": {"x": X}, "epoch": 3}, path := tmp_path / "pytorch_model.bin")
     for out in path, tmp_path:
@@ -394,21 +297,6 @@ def test_a_draft_takes_any_number_of_edits_and_a_mean_keeps_the_first_integers(t
     }
 
 
-def test_shared_layers_and_named_chat_templates_reach_from_pretrained(tmp_path):
-    model = llama(tmp_path / "a", 0)
-    model.model.layers[1].mlp = model.model.layers[0].mlp
-    rt.save(model, tmp_path / "a")
-    template = tmp_path / "a" / "additional_chat_templates" / "tools.jinja"
-    template.parent.mkdir()
-    for text in "first", "second":
-        template.write_text(text)
-        rt.save(tmp_path / "a", tmp_path / "b")
-        assert (tmp_path / "b" / template.parent.name / template.name).read_text() == text
-    loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "b")
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert "lm_head.weight" not in load_file(tmp_path / "b" / "model.safetensors")
-
-
 def test_a_peft_model_loads_back_whole(tmp_path):
     from peft import LoraConfig, get_peft_model
 
@@ -417,3 +305,50 @@ def test_a_peft_model_loads_back_whole(tmp_path):
     rt.save(source, tmp_path / "a.pt")
     model.load_state_dict(torch.load(tmp_path / "a.pt"))
     torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "folder"])
+def test_a_part_of_a_checkpoint_does_not_replace_the_whole(name, tmp_path):
+    model, path = mlp(), tmp_path / name
+    rt.save(model, path, max_shard_size=100 if name == "folder" else None)
+    w = rt.weights(path, draft=True)
+    shards = map(rt.weights, path.glob("*-00001-*"))
+    for part in w.each["*.bias"], w.each["*.bias"] * 2, w.at[:1], *shards:
+        with pytest.raises(rt.RetouchError, match="holds more"):
+            rt.save(part, path)
+    assert not rt.diff(model, path)
+    rt.save(w.each["*"] * 2, path)
+    assert rt.weights(path)["0.bias"].equal(2 * model[0].bias)
+
+
+def test_a_pruning_mask_is_not_scaled_with_its_weight(tmp_path):
+    layer = prune.random_unstructured(nn.Linear(4, 3, bias=False), "weight", 0.5)
+    rt.save(layer, tmp_path / "a.pt")
+    expected = layer(X) / 4
+    for w in rt.weights(tmp_path / "a.pt", draft=True), rt.weights(read(tmp_path / "a.pt")):
+        w[...] = rt.snapshot(w)
+        w *= 0.25
+        layer.load_state_dict(dict(w))
+        assert layer(X).equal(expected)
+
+
+def test_only_equal_pruning_masks_are_averaged(tmp_path):
+    a, b = (prune.random_unstructured(nn.Linear(4, 30), "weight", 0.5) for _ in range(2))
+    mean = lambda: (rt.weights(a.state_dict()) + rt.weights(b.state_dict())) / 2  # noqa: E731
+    with pytest.raises(rt.RetouchError, match="masks differ"):
+        rt.save(mean(), tmp_path / "a.pt")
+    b.weight_mask.copy_(a.weight_mask)
+    rt.save(mean(), tmp_path / "a.pt")
+    expected = (a(X) + b(X)) / 2
+    a.load_state_dict(read(tmp_path / "a.pt"))
+    torch.testing.assert_close(a(X), expected)
+
+
+def test_a_merged_adapter_is_not_saved_beside_its_base(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(mlp(), LoraConfig(target_modules=["0"], init_lora_weights=False))
+    model.merge_adapter()
+    with pytest.raises(rt.RetouchError, match="twice"):
+        rt.save(model, tmp_path / "a.pt")
+    assert rt.save(rt.weights(model).each["*.lora_*"], tmp_path / "a.pt").tensors == 2

@@ -342,11 +342,11 @@ def test_a_rename_is_suggested_only_where_it_is_clear(old, new, paired):
 def test_both_ways_out_of_different_values_for_tied_names():
     source, tokens = Tied(), torch.arange(3)
     source.head.weight = nn.Parameter(torch.randn(7, 4))
-    with refused(model := Tied(), "To untie one") as caught:
+    with refused(model := Tied(), "untie them") as caught:
         rt.load(model, source)
     rt.load(model, source, unused="head.weight")
     assert model.head.weight.equal(source.emb.weight)
-    exec(str(caught.value).rpartition(":  ")[2], {"model": model, "nn": nn})
+    exec(str(caught.value).rpartition(":  ")[2].splitlines()[0], {"model": model, "nn": nn})
     rt.load(model, source)
     assert model(tokens).equal(source(tokens))
 

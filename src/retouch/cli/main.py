@@ -58,19 +58,24 @@ def _options(
 
 def _claim(force: bool, out: Path | None = None, text: Path | None = None, *inputs: str) -> None:
     """Refuse outputs that exist, before any work is done."""
+    from retouch.stores.files.locations import SUFFIXES
+
     others = {Path(path).expanduser().resolve() for path in (out, *inputs) if path}
     if text and (text.expanduser().is_dir() or text.expanduser().resolve() in others):
         raise RetouchValueError(f"{text} must be a file of its own.")
+    if text and text.suffix in (*SUFFIXES, ".json", ".distcp"):
+        raise RetouchValueError(f"{text} is named like part of a checkpoint; use .html or .toml.")
     for path in (path.expanduser() for path in (out, text) if path and not force):
         if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
             raise RetouchFileExistsError(f"{path} exists. Add --force to replace it.")
 
 
-def _among_several(path: str, key: str | None, draft: bool = False) -> Any:
-    """One --key serves all of a command's checkpoints, so a plain one among them ignores it."""
-    from retouch.stores.files.checkpoint import open_checkpoint
+def _open(path: str, key: str | None, draft: bool = False, shared_key: bool = True) -> Any:
+    from retouch.cli.opening import open_noting
+    from retouch.plan.view import View
+    from retouch.views.weights import Weights
 
-    return rt.weights(path, key=None if not key or open_checkpoint(path).bare else key, draft=draft)
+    return Weights(View(open_noting(path, key, draft, shared_key)))
 
 
 def _write_text(path: Path, text: str) -> None:
@@ -139,7 +144,7 @@ def diff(
     """Compare two checkpoints. Exits with 0 if they are the same, and 1 if not."""
     _claim(force, None, html, a, b)
     keys: list[Any] = key or [None]
-    result = rt.diff(_among_several(a, keys[0]), _among_several(b, keys[-1]))
+    result = rt.diff(_open(a, keys[0]), _open(b, keys[-1]))
     if html and not dry_run:
         from retouch.cli.page import page
 
@@ -195,8 +200,8 @@ def edit(
             f"--with cannot use the name {bad[0]!r}; pick a plain word such as base."
         )
     draft, named = (
-        rt.weights(path, key=key, draft=True),
-        {n: _among_several(p, key) for n, p in paths.items()},
+        _open(path, key, draft=True, shared_key=False),
+        {n: _open(p, key) for n, p in paths.items()},
     )
     edits = [{"set": text, "written": execute(text, draft, named)} for text in statements or ()]
     if drop or rename:
@@ -230,8 +235,8 @@ def merge(
     """Write a weighted mean, or a base plus weighted deltas."""
     _claim(force, out)
     shares = _shares(weights, len(paths), base is None)
-    start = None if base is None else _among_several(base, key)
-    sources = [_among_several(path, key) for path in paths]
+    start = None if base is None else _open(base, key)
+    sources = [_open(path, key) for path in paths]
     terms = [s * (w if start is None else w - start) for s, w in zip(shares, sources, strict=True)]
     formula = sum(terms[1:], terms[0]) if start is None else sum(terms, start)
     data, text = _save(formula, out, dtype, max_shard_size, dry_run)
@@ -293,7 +298,7 @@ def fit(
     from retouch.views.weights import view_of
 
     try:
-        draft = _among_several(target, target_key or key, draft=True)
+        draft = _open(target, target_key or key, draft=True)
     except RetouchValueError as error:
         raise RetouchValueError(for_shell(str(error), "--target-key")) from None
     given = (read_rules(rules) if rules else Rules()) + Rules(key=key)

@@ -6,7 +6,7 @@ from typing import Any
 from retouch.base.names import compress, natural
 from retouch.base.progress import progress
 from retouch.base.tables import Table, percent
-from retouch.stores.files.checkpoint import open_checkpoint
+from retouch.cli.opening import open_noting
 from retouch.stores.slot import Slot
 from retouch.stores.store import Listing
 from retouch.views.listing import contents, tied_to, totals
@@ -20,7 +20,7 @@ def describe(
     path: str, selector: str | None, key: str | None, stats: bool, every: bool
 ) -> tuple[Any, Table]:
     """A checkpoint as data and as a table."""
-    store = open_checkpoint(path).store(key)
+    store = open_noting(path, key, draft=False, shared_key=False)
     listing = store.listing()
     slots = listing.listed if selector is None else Chooser(listing.listed).select(selector)
     slots = sorted(slots, key=lambda slot: natural(slot.name))

@@ -21,6 +21,7 @@ _PHRASES = {
     "Drop them from that one first: b.each[a], or retouch edit --drop.": (
         "Drop them from that one with retouch edit --drop, or match its names with retouch fit."
     ),
+    "edit rt.weights(path, draft=True) and save all of that": "edit the whole folder",
     "of rt.where must": "of where must",
     'materialise it with rt.init(model, rules, device="cpu"), or load it without offloading': (
         "save the model again with its weights loaded"
@@ -32,6 +33,9 @@ def for_shell(message: str, key_flag: str = "--key") -> str:
     """A message for someone who has no Python call to put arguments in."""
     for python, shell in _PHRASES.items():
         message = message.replace(python, shell)
+    message = re.sub(
+        r"To keep both, untie them: .*", "To keep both, start from untied ones.", message
+    )
     message = re.sub(r'(?<=with |. or )key=(?=")', f"{key_flag} ", message)
     message = _ADAPTER.sub(lambda m: f'{{ use = "{m[1]}", {_toml(m[2])} }}', message)
     # The other forms that such advice offers for the same option.

@@ -1,7 +1,6 @@
 """Writes a model, weights or a formula to disk."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,27 +11,25 @@ from torch import Tensor, nn
 
 from retouch.base import private, ranks
 from retouch.base.errors import RetouchValueError
-from retouch.base.names import count
+from retouch.base.names import brief, count
 from retouch.base.progress import progress
 from retouch.base.tables import size
 from retouch.engines import dispatch
+from retouch.features.folders import check_compatible, furnish
 from retouch.features.snapshot import checked_dtype, program_of
 from retouch.formula.nodes import Program
 from retouch.plan.collective import reading
 from retouch.plan.overlap import disagree
 from retouch.plan.results import Results
 from retouch.stores.files import writing
-from retouch.stores.files.checkpoint import FileStore
-from retouch.stores.files.companions import config_in, with_dtype
 from retouch.stores.mapping import loose_slot
 from retouch.stores.memory import Memory
 from retouch.stores.module import module_store
 from retouch.stores.regions import Index
 from retouch.stores.shards import Shard, sent_to
-from retouch.stores.slot import Slot
+from retouch.stores.slot import MERGED, Slot
 from retouch.stores.slots.computed import Computed
 from retouch.stores.slots.refused import Refused
-from retouch.stores.store import Store
 from retouch.stores.structure import saves_its_own_way
 from retouch.stores.values import Box, Value, boxes
 
@@ -47,10 +44,12 @@ class Saving:
     files: list[str]
     tensors: int
     nbytes: int
+    differing: list[str]  # settings and files in which other sources differ from the first
 
     def __repr__(self) -> str:
         parts = count(self.tensors, "tensor"), size(self.nbytes), count(len(self.files), "file")
-        return f"{self.path}: {', '.join(parts)}"
+        note = f"\nFrom the first source, though others differ: {brief(self.differing, 12)}"
+        return f"{self.path}: {', '.join(parts)}{note * bool(self.differing)}"
 
 
 def save(
@@ -85,9 +84,8 @@ def save(
         total = sum(value.nbytes for value in contents.tensors.values())
         if not dry_run:
             _write(where, contents, files, total)
-    return Saving(
-        where, [*files, *contents.companions], len(contents.tensors) + len(contents.objects), total
-    )
+    entries = len(contents.tensors) + len(contents.objects)
+    return Saving(where, [*files, *contents.companions], entries, total, contents.differing)
 
 
 def _write(
@@ -133,17 +131,14 @@ def _contents(
     results = Results(program_of(tensors) if own else program, dtype, saving=True)
     view = results.first.view
     store = module_store(source) if own else view.store
-    if any(ref.view.store.is_only_part_of(where) for ref in results.program.refs):
-        raise RetouchValueError(
-            f"nothing was saved: {where} holds more than these weights, such as an optimizer or "
-            "other weights, and only these would be written. Save to another path."
-        )
+    _check_nothing_lost(results, where)
     contents = writing.Contents(versions=store.versions(), metadata=store.metadata())
     stored: dict[tuple[str, int], str] = {}
     pairs = [pair for top in results.all("saved") for pair in _raw_form(results, *top)]
     if view.names is None:  # such as the originals that PEFT keeps beside its own copies
         unlisted = (s for s in results.listing.all.values() if s.hidden and not s.parent_name)
         pairs += [(slot, results.copy_of(slot)) for slot in unlisted if slot.persistent]
+    _check_unmerged([slot for slot, _ in pairs])
     for slot, value in pairs:
         if isinstance(slot, Refused) and not isinstance(slot.value, Memory | Shard):
             if not results.program.is_copy or dtype:
@@ -165,34 +160,33 @@ def _contents(
             contents.objects[name] = item
     if not (contents.tensors or contents.objects):
         raise RetouchValueError("nothing was saved: the source has no tensors.")
+    others = dict.fromkeys(ref.view.store for ref in program.refs if ref.view.store is not store)
+    check_compatible(store, others, folder)
     if folder:
         tables = {s.key for s, _ in pairs if issubclass(s.owner_type or nn.Embedding, nn.Embedding)}
-        _furnish(contents, store, dtype, tables)
+        furnish(contents, where, [store, *others], dtype, tables)
     return contents
 
 
-def _furnish(contents: writing.Contents, store: Store, dtype: object, tables: set[str]) -> None:
-    """Add what `from_pretrained` needs to load these tensors. `tables` may be embeddings."""
-    companions, contents.stem = store.companions_later()(), store.stem
-    if store.stem != "adapter_model":
-        companions.pop("adapter_config.json", None)
-    if any(".base_layer." in name for name in contents.tensors) and not isinstance(
-        store, FileStore
-    ):
+def _check_nothing_lost(results: Results, where: Path) -> None:
+    view = results.first.view
+    for store in dict.fromkeys(ref.view.store for ref in results.program.refs):
+        if store.would_lose(where, not view.index and all(map(view.has, store.listing().listed))):
+            raise RetouchValueError(
+                f"nothing was saved: {where} holds more than these weights, such as other tensors "
+                "or an optimizer, and only these would be written. Save to another path, or "
+                "edit rt.weights(path, draft=True) and save all of that."
+            )
+
+
+def _check_unmerged(slots: Sequence[Slot]) -> None:
+    """Nothing in a file says that a base weight already holds its adapter."""
+    merged = [slot for slot in slots if slot.site and slot.site.lora and slot.refusal() is MERGED]
+    if merged and any(".base_layer." in f".{slot.key}" for slot in slots):
         raise RetouchValueError(
-            "nothing was saved: from_pretrained cannot load a model with PEFT layers in it. Save "
-            "model.merge_and_unload(), use PEFT's save_pretrained, or save to a .safetensors file."
+            f"nothing was saved: {merged[0].name} is merged into its base weight, and would apply "
+            "twice once loaded. Call unmerge_adapter() first, or save merge_and_unload()."
         )
-    sizes = Counter[str]()
-    for value in contents.tensors.values():
-        sizes[value.dtype_name] += value.nbytes if value.dtype.is_floating_point else 0
-    if (dtype or not isinstance(store, FileStore)) and +sizes:
-        companions = with_dtype(companions, sizes.most_common(1)[0][0])
-    if config := config_in(companions):  # it ties embeddings again, if that, and nothing else
-        for alias, name in list(contents.ties.items()):
-            if config.get("tie_word_embeddings") is False or tables.isdisjoint((alias, name)):
-                contents.tensors[alias] = contents.tensors[contents.ties.pop(alias)]
-    contents.companions = companions
 
 
 def _as_saved(module: nn.Module) -> dict[str, Any]:

@@ -6,11 +6,12 @@ from retouch.base.errors import Problems, RetouchKeyError, RetouchValueError
 from retouch.base.names import nearest, quote
 from retouch.formula.nodes import Ref
 from retouch.plan.binding import Binder, Operands, ShapeMismatchError
+from retouch.plan.overlap import disagree
 from retouch.plan.quantized import REFUSAL, quantized
 from retouch.plan.view import View
 from retouch.plan.write import OTHER_SHAPE, Entry
 from retouch.stores.owned import SnapshotStore
-from retouch.stores.slot import Slot
+from retouch.stores.slot import Slot, is_mask
 from retouch.stores.store import Listing
 
 
@@ -103,6 +104,8 @@ class Alignment:
         name, index = self.listing.first_name(slot), self.target.index
         try:
             if slot.buffer and self.mixed:
+                if len(found) > 1 and is_mask(slot.name, self.listing.all):
+                    self._check_masks(slot, found)
                 value = self.binder.bind_buffer(found, slot.value, name, self.own)
             else:
                 value = self.binder.bind(found, slot.value, name, index)
@@ -110,6 +113,14 @@ class Alignment:
             self.problems.add(OTHER_SHAPE[0], slot.name, str(error), OTHER_SHAPE[1])
             return None
         return Entry(slot, value, index)
+
+    def _check_masks(self, slot: Slot, found: Operands) -> None:
+        """The mean of masks, times that of raw weights, is not the mean of the pruned weights."""
+        first, *others = (other.source() for other in found.values())
+        self.binder.read_values = True
+        if any(other.shape == first.shape and disagree(first, other, first) for other in others):
+            fix = "Load each into the model with rt.load, and combine the pruned weights there."
+            self.problems.add("whose pruning masks differ", slot.name, "", fix)
 
     def _raw_copy(self, slot: Slot) -> list[Entry]:
         """Copy raw tensors where the source is built the same way; only that is bit-exact."""

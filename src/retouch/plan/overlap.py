@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
 from retouch.base.errors import Problems
 from retouch.base.names import printable
@@ -20,9 +21,9 @@ from retouch.stores.values import Value
 def _to_untie(names: list[str]) -> str:
     tensor = "model" + re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", f".{printable(names[-1])}")
     return (
-        "Tied tensors are one tensor. Give them the same value, or write only one of the names; in "
-        "a load, let the other go unused.\n"
-        f"To untie one:  {tensor} = nn.Parameter({tensor}.detach().clone())"
+        f"To keep both, untie them:  {tensor} = nn.Parameter({tensor}.detach().clone())\n"
+        "Else they are one tensor: give them the same value, or write only one of the names; in a "
+        "load, let the other go unused."
     )
 
 
@@ -121,5 +122,8 @@ def _reconcile(jobs: Sequence[Job], problems: Problems) -> None:
 
 
 def _conflict(problems: Problems, jobs: Sequence[Job]) -> None:
-    for job in jobs:
+    # The advice unties the last. Of a table that several layers share, that must be the head.
+    for job in sorted(
+        jobs, key=lambda j: not issubclass(j.slot.owner_type or object, nn.Embedding)
+    ):
         problems.add(CONFLICT[0], job.slot.parent_name or job.slot.name, "", CONFLICT[1])

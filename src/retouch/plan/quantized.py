@@ -1,6 +1,7 @@
 """Recognises quantized weights that look like ordinary tensors, so that arithmetic is refused."""
 
 import re
+from collections.abc import Iterable
 
 from retouch.stores.store import Listing
 
@@ -11,6 +12,16 @@ REFUSAL = (
 )
 _PACKED = re.compile(r"qweight|qzeros|packed|_blocks$|W_q$")
 _SCALES = re.compile(r"scale|absmax|SCB|quant_state")
+
+
+def owner(name: str) -> str:
+    """The name without its last part."""
+    return name.rpartition(".")[0]
+
+
+def scaled_modules(names: Iterable[str]) -> set[str]:
+    """The layers, or tensors, that have a scale among these names."""
+    return {owner(name) for name in names if _SCALES.search(name)}
 
 
 def quantized(listing: Listing) -> frozenset[str]:
@@ -24,8 +35,7 @@ def quantized(listing: Listing) -> frozenset[str]:
             and slot.value.dtype_name not in ("bool", "complex64", "complex128")
             and len(slot.value.shape) > 1
         ]
-        scales = [name for name in listing.all if _SCALES.search(name)] if suspects else []
-        scaled = {name.rpartition(".")[0] for name in scales}
+        scaled = scaled_modules(listing.all if suspects else ())
         found = set()
         for slot in suspects:
             module, _, last = slot.name.rpartition(".")

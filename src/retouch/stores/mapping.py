@@ -12,7 +12,7 @@ from retouch.base import private
 from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.base.names import quote
 from retouch.stores.memory import unmoved
-from retouch.stores.slot import Slot, counts_as_buffer
+from retouch.stores.slot import Slot, counts_as_buffer, mark_masks
 from retouch.stores.slots import sharded
 from retouch.stores.slots.plain import Plain, slot_for
 from retouch.stores.slots.refused import Refused
@@ -65,6 +65,7 @@ class MappingStore(Store):
         if not (same and self._unmoved and self._unmoved(values)):
             slots = list(map(_slot, names, values))
             self._listing = Listing(slots)
+            mark_masks(self._listing.all)
             if len(set(names)) < len(names):
                 raise RetouchValueError("two entries of the mapping have the same dotted name.")
             plain = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from functools import cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,18 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 def counts_as_buffer(name: str, dtype: object) -> bool:
     """The rule for tensors that come without a module."""
     return name.endswith(_STATISTICS) or _is_integral(dtype)
+
+
+def is_mask(name: str, names: Container[str]) -> bool:
+    """A pruning mask is known by the raw weight beside it."""
+    return name.endswith("_mask") and f"{name.removesuffix('mask')}orig" in names
+
+
+def mark_masks(slots: Mapping[str, Slot], names: Iterable[str] | None = None) -> None:
+    """Make buffers of the pruning masks among these names, or among all."""
+    for name in slots if names is None else names:
+        if is_mask(name, slots):
+            slots[name].buffer = True
 
 
 @cache

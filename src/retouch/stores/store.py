@@ -197,6 +197,6 @@ class Store:
         """Reads the config and tokenizer files. It keeps no tensor alive, so snapshots hold it."""
         return dict
 
-    def is_only_part_of(self, path: Path) -> bool:
-        """Whether saving here would replace the store's file, which holds more than it does."""
+    def would_lose(self, path: Path, all_saved: bool) -> bool:
+        """Whether saving the store here, or only some of it, replaces files that hold more."""
         return False

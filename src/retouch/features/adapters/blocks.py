@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
@@ -42,7 +43,8 @@ def blocks_of(spot: Spot, old: Shape, given: Mapping[int, Any] | None) -> Blocks
 def _check_fused(spot: Spot, old: Shape, blocks: Blocks) -> None:
     """Stop where an axis that is likely fused changes size, and nothing says how."""
     new, name = spot.target.shape, ".".join(spot.slot.name.split(".")[-2:]).lower()
-    if not new or not (spot.concatenated or _LIKELY_FUSED.search(name)):
+    gated = _is_gated(spot)
+    if not new or not (spot.concatenated or gated or _LIKELY_FUSED.search(name)):
         return
     # Only a known layer tells which axis it is; a stack of experts has it after the first.
     known = is_affine(spot.module) or isinstance(spot.module, nn.MultiheadAttention)
@@ -51,12 +53,22 @@ def _check_fused(spot: Spot, old: Shape, blocks: Blocks) -> None:
     if changed and blocks.keys().isdisjoint(axes):
         axis, n = (
             changed[0],
-            2 if re.search(r"gate_up|(?<!q)kv|(?<!y_)key_value|w1[23]", name) else 3,
+            2 if gated or re.search(r"gate_up|(?<!q)kv|(?<!y_)key_value|w1[23]", name) else 3,
         )
         raise AdaptError(
             f"axis {axis} looks fused; say overlap(blocks={{{axis}: {n}}}), with heads as "
             f"{{{axis}: ({n}, (old, new))}}, or {{{axis}: 1}} if it is one block or interleaved"
         )
+
+
+def _is_gated(spot: Spot) -> bool:
+    """Whether the next Linear takes half of this one's outputs, as it does after a GLU."""
+    site, layer = spot.slot.site, spot.module
+    if not (site and site.parent and isinstance(layer, nn.Linear)):
+        return False
+    linears = (child for child in site.parent.module.children() if isinstance(child, nn.Linear))
+    after = next((b for a, b in pairwise(linears) if a is layer), None)
+    return bool(after and layer.out_features == 2 * after.in_features != 2 * layer.in_features)
 
 
 def given_blocks(spot: Spot) -> Mapping[int, Any] | None:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor
 from retouch.base.names import natural, split_numbers
 from retouch.features.loading.matching import Matching
 from retouch.features.loading.sources import Item
+from retouch.stores.files.companions import config_in, in_folder
 from retouch.stores.slot import Site
 from retouch.stores.store import Listing
 from retouch.stores.values import Lazy, Value
@@ -155,6 +157,21 @@ def ignore_obsolete(matching: Matching, site: Site) -> None:
         obsolete = re.compile("|".join(rf"(?:(?<!\w)|(?=\.))(?:{p})" for p in patterns)).search
         for name in list(filter(obsolete, matching.pending)) if patterns else ():
             matching.ignore(name, "not needed, says transformers")
+
+
+def fill_head(matching: Matching, site: Site, folder: Path) -> None:
+    """A folder whose config ties the head to the embedding holds only the embedding."""
+    model: Any = site.module
+    try:
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+    except Exception:  # as above
+        return
+    names = {id(other.module): other.name + "weight" for other in matching.model.sites}
+    table, head = (matching.model.find(names.get(id(layer), "")) for layer in layers)
+    if table and head and table.name in matching.matched and head.name not in matching.kept:
+        missing = all(map(matching.is_open, matching.model.tied(head)))
+        if missing and config_in(in_folder(folder)).get("tie_word_embeddings") is True:
+            matching.matched[head.name] = matching.matched[table.name].fixed("tied in the source")
 
 
 def never_saved(model: Listing) -> set[str]:

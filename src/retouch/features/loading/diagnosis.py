@@ -9,6 +9,7 @@ from retouch.features.adapters.base import Transpose
 from retouch.features.loading import advice
 from retouch.features.loading.planner import Planner
 from retouch.features.loading.rules import Rules
+from retouch.plan.quantized import owner, scaled_modules
 from retouch.stores.files.standins import holds_stand_in
 from retouch.stores.slot import MERGED
 from retouch.stores.values import Shape
@@ -32,6 +33,7 @@ class Diagnosis:
         self._ties()
         self._extra_states()
         self._merged_adapters()
+        self._quantized()
 
     def _advise(self, text: str, rules: Rules) -> str:
         lines = self.spell(rules).strip().rstrip(",").splitlines()
@@ -133,3 +135,20 @@ class Diagnosis:
             ):
                 fix = "They would apply twice. Call unmerge_adapter() on the source first."
                 self.problems.add("of adapters that the source has merged", name, "", fix)
+
+    def _quantized(self) -> None:
+        """Codes whose scales have no place in the model would load as if they were weights."""
+        planner = self.planner
+        if not (unplaced := [*planner.matching.pending, *planner.matching.ignored]):
+            return
+        scaled = scaled_modules(unplaced)
+        for name, item in planner.values.items() if scaled else ():
+            ours, theirs, origin = planner.model.all[name].value, item.value, item.origins[0]
+            codes = theirs.dtype.itemsize == 1 or not theirs.dtype.is_floating_point
+            if codes and len(theirs.shape) > 1 and ours.dtype.is_floating_point:
+                if ours.dtype.itemsize > 1 and not scaled.isdisjoint((origin, owner(origin))):
+                    fix = (
+                        "Without their scales these are not the weights. Dequantize the source "
+                        "first, or apply the scales with a function in adapt=."
+                    )
+                    self.problems.add("that the source holds quantized", name, "", fix)

@@ -83,6 +83,9 @@ class Planner:
         matching.fill_peft_originals()
         for site in models:
             declared.ignore_obsolete(matching, site)
+        if self.source.folder and len(matching.matched) < len(self.model.listed):
+            for site in declared.outermost_models(self.model, self.kept):
+                declared.fill_head(matching, site, self.source.folder)
 
     def _shape(self) -> None:
         slots, adapters, kept = self.model.all, self.adapters, self.kept

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,12 +56,15 @@ class Source:
     extras: dict[str, Any] = field(default_factory=dict)  # entries that are not tensors
     versions: Mapping[str, Any] = field(default_factory=dict)  # of modules, for their load hooks
     key: str = ""
+    folder: Path | None = None  # where its config lies
 
 
 def read_source(source: Any, key: str | None, model: Listing, as_saved: bool) -> Source:
     """The state dict that fits the model. `as_saved` reads a module as its own hooks save it."""
+    folder = None
     if isinstance(source, str | os.PathLike):
         checkpoint = open_checkpoint(source)
+        folder = checkpoint.folder
         states, direct, versions = checkpoint.states, checkpoint.direct, checkpoint.versions
     elif isinstance(source, Mapping) and not isinstance(source, Weights):
         states, direct, versions = state_dicts(source)
@@ -72,7 +76,7 @@ def read_source(source: Any, key: str | None, model: Listing, as_saved: bool) ->
         return _live(source, model)
     where = source if isinstance(source, str | os.PathLike) else "the source"
     key = _best_key(states, direct, model, where) if key is None else key
-    found = Source({}, {}, versions.get(key, {}), key)
+    found = Source({}, {}, versions.get(key, {}), key, folder)
     for name, entry in state_at(states, key, where).items():
         if isinstance(entry, Value):
             found.items[name] = Item(entry, (name,))

@@ -13,8 +13,15 @@ from retouch.base.names import brief, quote
 from retouch.stores.files import safetensors
 from retouch.stores.files.extent import OpenFile
 from retouch.stores.files.formats import format_of
-from retouch.stores.files.locations import DISTRIBUTED, OTHER_STEMS, USUAL, locate, read_index
-from retouch.stores.slot import Slot, counts_as_buffer
+from retouch.stores.files.locations import (
+    DISTRIBUTED,
+    OTHER_STEMS,
+    SHARD_NAME,
+    USUAL,
+    locate,
+    read_index,
+)
+from retouch.stores.slot import Slot, counts_as_buffer, mark_masks
 from retouch.stores.store import Listing, Store
 from retouch.stores.values import Value
 
@@ -53,6 +60,7 @@ class Checkpoint:
     metadata: dict[str, str] = field(default_factory=dict)
     files: list[OpenFile] = field(default_factory=list)
     bare: bool = True  # whether it holds one state dict and nothing else
+    entries: list[str] = field(default_factory=list)  # its outermost keys, if it holds more
 
     def store(self, key: str | None = None, draft: bool = False) -> "FileStore":
         """The state dict under `key`, which may be left out if there is only one."""
@@ -88,6 +96,7 @@ class FileStore(Store):
     ) -> None:
         reason = None if draft else READ_ONLY
         super().__init__(FileSlot(k, v, reason) for k, v in state.items() if isinstance(v, Value))
+        mark_masks(self._listing.all)
         self.checkpoint, self.key, self.deferred = checkpoint, key, draft
         self.stem = next((s for s in OTHER_STEMS if checkpoint.path.name.startswith(s)), "model")
         self._extra = {k: v for k, v in state.items() if not isinstance(v, Value)}
@@ -110,6 +119,7 @@ class FileStore(Store):
         self.replace(
             FileSlot(name, value, None, old[name].identity) for name, value in values.items()
         )
+        mark_masks(self._listing.all, values)
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Keep only these entries of the draft, under new names."""
@@ -136,11 +146,19 @@ class FileStore(Store):
         )
         return partial(in_folder, folder.absolute()) if folder else dict
 
-    def is_only_part_of(self, path: Path) -> bool:
-        """True beside an optimizer, other weights or a pickled class."""
+    def would_lose(self, path: Path, all_saved: bool) -> bool:
+        """True for a selection, one shard of a folder, or weights beside an optimizer."""
         own = self.checkpoint.path
-        at_risk = path / own.name if path.is_dir() and own.name in USUAL else path
-        return not self.checkpoint.bare and at_risk.exists() and at_risk.samefile(own)
+        shard = path.is_dir() and bool(SHARD_NAME.fullmatch(own.name))
+        replaced = path.is_dir() and (shard or own.name in USUAL or self.stem != "model")
+        at_risk = path / own.name if replaced else path
+        whole = all_saved and self.checkpoint.bare and not shard
+        return not whole and at_risk.exists() and at_risk.samefile(own)
+
+    def left_out(self) -> list[str]:
+        """The entries that lie beside this state dict, such as an optimizer or an epoch."""
+        read = {name.partition(".")[0] for name in ([self.key] if self.key else self._listing.all)}
+        return [key for key in self.checkpoint.entries if key.partition(".")[0] not in read]
 
     def extra_state(self) -> dict[str, Any]:
         """Modules' extra state that the file holds."""
@@ -210,8 +228,14 @@ def _read_distributed(index: OpenFile) -> Checkpoint:
 
     tree, files = distributed.read(index)
     states, direct, _ = state_dicts(tree)
-    bare = list(tree) == list(states.get("", ()))
-    return Checkpoint(index.path, None, states, direct, files=files, bare=bare)
+    return _noting_entries(Checkpoint(index.path, None, states, direct, files=files), tree)
+
+
+def _noting_entries(checkpoint: Checkpoint, tree: Any) -> Checkpoint:
+    keys = list(tree) if isinstance(tree, Mapping) else None
+    checkpoint.bare = keys == list(checkpoint.states.get("", ()))
+    checkpoint.entries = [] if checkpoint.bare else [k for k in keys or () if isinstance(k, str)]
+    return checkpoint
 
 
 def _read_pickle(file: OpenFile, zipped: bool) -> Checkpoint:
@@ -237,5 +261,4 @@ def _read_pickle(file: OpenFile, zipped: bool) -> Checkpoint:
         return values[id(item)]
 
     found = {key: {k: value_of(k, v) for k, v in state.items()} for key, state in states.items()}
-    bare = isinstance(tree, Mapping) and list(tree) == list(found.get("", ()))
-    return Checkpoint(file.path, None, found, direct, versions, files=[file], bare=bare)
+    return _noting_entries(Checkpoint(file.path, None, found, direct, versions, files=[file]), tree)

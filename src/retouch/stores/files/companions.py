@@ -7,29 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from retouch.base.errors import RetouchValueError
-from retouch.base.names import glob
-from retouch.stores.files.locations import OTHER_STEMS
-
-# By name, so that stale weights, training state and private notes stay behind.
-_TRAVELS = glob(
-    "{config.json,tokenizer.json,tokenizer_config.json,generation_config.json,adapter_config.json,"
-    "preprocessor_config.json,processor_config.json,video_preprocessor_config.json,merges.txt,"
-    "hf_quant_config.json,target_vocab.json,spm_char.model,sentence_bert_config.json,"
-    "quantize_config.json,special_tokens_map.json,added_tokens.json,normalizer.json,vocab.json,"
-    "vocab.txt,chat_template.json,chat_template.jinja,tekken.json,bpe.codes,tokenizer.model,"
-    "spiece.model,spm.model,sentencepiece.model,sentencepiece.bpe.model,source.spm,target.spm}"
-)
-_NESTED = ("additional_chat_templates/*.jinja", "modules.json", "[0-9]_Pooling/config.json")
+from retouch.stores.files.locations import COMPANIONS, OTHER_STEMS
 
 
 def in_folder(folder: Path) -> dict[str, bytes]:
     """The companions in a model's folder; with them the code that its config names."""
-    files = [entry for entry in folder.glob("*") if entry.is_file()]
-    found = {f.name: f.read_bytes() for f in files if _TRAVELS(f.name) or f.suffix == ".tiktoken"}
-    nested = (file for pattern in _NESTED for file in folder.glob(pattern) if file.is_file())
-    found |= {file.relative_to(folder).as_posix(): file.read_bytes() for file in nested}
+    files = (file for pattern in COMPANIONS for file in folder.glob(pattern) if file.is_file())
+    found = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
     if any(b'"auto_map"' in data for name, data in found.items() if name.endswith("config.json")):
-        found |= {f.name: f.read_bytes() for f in files if f.suffix == ".py"}
+        found |= {f.name: f.read_bytes() for f in folder.glob("*.py") if f.is_file()}
     return found
 
 
@@ -47,12 +33,12 @@ def of_model(model: Any, architecture: str) -> Callable[[], dict[str, bytes]]:
     return files
 
 
-def config_in(companions: Mapping[str, bytes]) -> dict[str, Any]:
+def config_in(companions: Mapping[str, bytes], name: str = "config.json") -> dict[str, Any]:
     """The model's config, or nothing."""
     try:
-        return dict(json.loads(companions.get("config.json", b"{}")))
+        return dict(json.loads(companions.get(name, b"{}")))
     except (ValueError, TypeError, RecursionError) as error:
-        raise RetouchValueError(f"a config.json is not valid: {error}") from None
+        raise RetouchValueError(f"a {name} is not valid: {error}") from None
 
 
 def with_dtype(companions: dict[str, bytes], dtype: str) -> dict[str, bytes]:

@@ -190,6 +190,12 @@ class _Chunk(Value):
         except OSError:
             raise
         except Exception as error:  # as above
+            file, start = self.window.file, self.window.start
+            if start + 10 <= file.size and file.read(start + 8, 2) == b'{"':
+                raise RetouchValueError(
+                    f"{file.path.parent} was saved with SerializationFormat.SAFETENSORS, which "
+                    "dcp.load cannot read either. Save it again in the default format."
+                ) from None
             raise _damaged(self.window.file.path, error) from None
 
     def _locate(self, window: _Window) -> Value:

@@ -25,14 +25,27 @@ USUAL = (
 )
 DISTRIBUTED = ".metadata"  # the index of a distributed checkpoint
 OTHER_STEMS = ("adapter_model", "diffusion_pytorch_model")  # PEFT's and diffusers'
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _HUB = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
 _HUB_WEIGHTS = (
     ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"],
     ["*.safetensors", "*.safetensors.index.json"],
     ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
 )
-_SIDE_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm"]
+# What travels with weights. By name, so that stale weights, training state and notes stay behind.
+_BESIDE = """config.json tokenizer.json tokenizer_config.json generation_config.json merges.txt
+adapter_config.json preprocessor_config.json processor_config.json video_preprocessor_config.json
+hf_quant_config.json quantize_config.json special_tokens_map.json added_tokens.json normalizer.json
+vocab.json vocab.txt target_vocab.json chat_template.json chat_template.jinja tekken.json bpe.codes
+tokenizer.model spiece.model spm.model spm_char.model sentencepiece.model sentencepiece.bpe.model
+source.spm target.spm *.tiktoken additional_chat_templates/*.jinja
+modules.json sentence_bert_config.json config_sentence_transformers.json"""
+COMPANIONS = _BESIDE.split() + [
+    f"[0-9]_{layer}/{name}"  # the small layers of a sentence-transformers model
+    for layer in ("Pooling", "Dense", "LayerNorm", "WeightedLayerPooling", "Normalize")
+    for name in ("config.json", "model.safetensors", "pytorch_model.bin")
+]
+SHARD_NAME = re.compile(r".*-\d+-of-\d+\.\w+")
 
 
 def locate(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
@@ -61,15 +74,16 @@ def weights_in(folder: Path) -> Path:
     """The one checkpoint of a folder."""
     names = sorted(entry.name for entry in folder.glob("[!.]*") if entry.is_file())
     distributed = any(name.endswith(".distcp") for name in names)
+    _refuse_rank_files(folder, names)
     for group in (
         [name for name in USUAL if name in names][:1],
         [DISTRIBUTED] if distributed else [],
         [name for name in names if name.endswith(".safetensors.index.json")],
         [name for name in names if name.endswith(".index.json")],
         [name for name in names if name.endswith(".safetensors")],
-        [name for name in names if name.endswith(_SUFFIXES) and name != "training_args.bin"],
+        [name for name in names if name.endswith(SUFFIXES) and name != "training_args.bin"],
     ):
-        if any(re.search(r"-\d+-of-\d+\.\w+$", name) for name in group):
+        if any(SHARD_NAME.fullmatch(name) for name in group):
             raise RetouchFileNotFoundError(
                 f"{folder} holds shards but not their index (*.index.json). Get that too."
             )
@@ -85,6 +99,22 @@ def weights_in(folder: Path) -> Path:
         if group:
             return folder / group[0]
     raise RetouchFileNotFoundError(f"{folder} holds no checkpoint. Its files: {brief(names)}.")
+
+
+def _refuse_rank_files(folder: Path, names: list[str]) -> None:
+    """Two layouts of torch's in which no index covers all the ranks."""
+    if (folder / DISTRIBUTED).is_file() or not {*USUAL}.isdisjoint(names):
+        return
+    if f"__0{DISTRIBUTED}" in names:
+        raise RetouchValueError(
+            f"{folder} was saved with use_collectives=False, so each rank has an index of its "
+            "own. Load it with dcp.load on as many ranks, and save the model with rt.save."
+        )
+    if any(re.match(r"shard-\d+-model-", name) for name in names):
+        raise RetouchValueError(
+            f"{folder} holds each rank's part of each tensor. Join them first with torch's "
+            "consolidate_safetensors_files, or save with enable_consolidation=True."
+        )
 
 
 def read_index(file: OpenFile) -> dict[str, Path]:
@@ -129,19 +159,15 @@ def _download(address: str) -> Path:
     repository, revision, inside = match[1], match[2], (match[3] or "").strip("/")
     prefix = f"{inside}/" if inside else ""
 
-    def fetch(patterns: list[str]) -> Path:
+    def fetch(patterns: list[str], ignore: str | None = None) -> Path:
         wanted = [prefix + pattern for pattern in patterns] + [inside] * bool(inside)
-        options = {
-            "revision": revision,
-            "allow_patterns": wanted,
-            "ignore_patterns": f"{prefix}*/*",
-        }
+        options = {"revision": revision, "allow_patterns": wanted, "ignore_patterns": ignore}
         return Path(snapshot_download(repository, **options), inside)
 
     # One format only: repositories often hold the same weights several times.
     for weights in _HUB_WEIGHTS:
         try:
-            path = fetch(weights)
+            path = fetch(weights, ignore=f"{prefix}*/*")
         except Exception as error:  # the hub's client raises its HTTP library's errors too
             reason = str(error).strip().partition("\n")[0]
             raise RetouchFileNotFoundError(
@@ -150,5 +176,5 @@ def _download(address: str) -> Path:
         if path.is_file() or any(any(path.glob(pattern)) for pattern in weights):
             break
     with suppress(OSError):  # offline, the weights are enough to load
-        fetch(_SIDE_FILES)
+        fetch(COMPANIONS)
     return path

@@ -57,6 +57,7 @@ class Contents:
     versions: dict[str, Any] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
     companions: dict[str, bytes] = field(default_factory=dict)  # config and tokenizer files
+    differing: list[str] = field(default_factory=list)  # what other sources have otherwise in them
     stem: str = "model"
 
 
@@ -130,6 +131,10 @@ def plan_files(path: Path, contents: Contents, limit: int | str | None) -> dict[
         size += value.nbytes
     if len(shards) == 1:
         return {f"{contents.stem}.safetensors": shards[0]}
+    if contents.stem == "adapter_model":
+        if limit is not None:
+            raise RetouchValueError("PEFT cannot load an adapter in shards; drop the shard size.")
+        return {f"{contents.stem}.safetensors": list(contents.tensors)}
     return {
         f"{contents.stem}-{n:05}-of-{len(shards):05}.safetensors": s
         for n, s in enumerate(shards, 1)

@@ -1,0 +1,98 @@
+"""Gives a saved folder what `from_pretrained` needs beside the tensors."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from retouch.base.errors import RetouchValueError
+from retouch.stores.files.checkpoint import FileStore
+from retouch.stores.files.companions import config_in, with_dtype
+from retouch.stores.files.writing import Contents
+from retouch.stores.store import Store
+
+_CONFIGS = "config.json", "generation_config.json", "adapter_config.json"
+_INCIDENTAL = {"dtype", "torch_dtype", "use_cache", "inference_mode", "target_modules"}
+_ADAPTER_SCALE = "lora_alpha", "use_rslora", "alpha_pattern"
+
+
+def furnish(
+    contents: Contents, folder: Path, sources: Sequence[Store], dtype: object, tables: set[str]
+) -> None:
+    """Add the first source's files, made to fit the tensors. `tables` may be embeddings."""
+    first, (companions, *others) = sources[0], [store.companions_later()() for store in sources]
+    from_file, contents.stem = isinstance(first, FileStore), first.stem
+    if any(".base_layer." in name for name in contents.tensors) and not from_file:
+        raise RetouchValueError(
+            "nothing was saved: from_pretrained cannot load a model with PEFT layers in it. Save "
+            "model.merge_and_unload(), use PEFT's save_pretrained, or save to a .safetensors file."
+        )
+    if first.stem != "adapter_model":
+        for files in companions, *others:
+            files.pop("adapter_config.json", None)
+    contents.differing = sorted({item for f in others if f for item in _differing(companions, f)})
+    if stays := "config.json" not in companions and (folder / "config.json").is_file():
+        companions["config.json"] = (folder / "config.json").read_bytes()
+    sizes = Counter[str]()
+    for value in contents.tensors.values():
+        if (
+            value.dtype.is_floating_point and value.dtype.itemsize > 1
+        ):  # no model is built in float8
+            sizes[value.dtype_name] += value.nbytes
+    if (dtype or stays or not from_file) and +sizes:
+        companions = with_dtype(companions, sizes.most_common(1)[0][0])
+    if config := config_in(companions):  # it ties embeddings again, if that, and nothing else
+        for alias, name in list(contents.ties.items()):
+            if config.get("tie_word_embeddings") is False or tables.isdisjoint((alias, name)):
+                contents.tensors[alias] = contents.tensors[contents.ties.pop(alias)]
+    contents.companions = companions
+
+
+def check_compatible(first: Store, others: Iterable[Store], folder: bool) -> None:
+    """Refuse where the same numbers mean something else in another source."""
+    for other in others:
+        _compare(first.companions_later()(), other.companions_later()(), folder)
+
+
+def _compare(ours: Mapping[str, bytes], theirs: Mapping[str, bytes], folder: bool) -> None:
+    a, b = (config_in(files, "adapter_config.json") for files in (ours, theirs))
+    if key := next(
+        (k for k in _ADAPTER_SCALE if a and b and (a.get(k) or 0) != (b.get(k) or 0)), 0
+    ):
+        raise RetouchValueError(
+            f"nothing was saved: the adapters differ in {key}, so their tensors are on different "
+            "scales. Combine them with PEFT's add_weighted_adapter."
+        )
+    a, b = (_labels(files) for files in (ours, theirs))
+    if moved := [label for label in a if b.get(label, a[label]) != a[label]]:
+        raise RetouchValueError(
+            f"nothing was saved: the label {moved[0]!r} is class {a[moved[0]]} in one source and "
+            f"{b[moved[0]]} in another. Reorder one's classifier rows, and its id2label, first."
+        )
+    layers = (name for name in ours if folder and name.endswith((".safetensors", ".bin")))
+    if name := next((name for name in layers if theirs.get(name, ours[name]) != ours[name]), None):
+        raise RetouchValueError(
+            f"nothing was saved: the sources differ in {name}, which would not be combined. Save "
+            "the main weights to a .safetensors file, and combine that file on its own."
+        )
+
+
+def _labels(files: Mapping[str, bytes]) -> dict[str, Any]:
+    labels = config_in(files).get("id2label")
+    return {str(v): k for k, v in labels.items()} if isinstance(labels, dict) else {}
+
+
+def _differing(ours: Mapping[str, bytes], theirs: Mapping[str, bytes]) -> list[str]:
+    found = []
+    for name in theirs:
+        if name in _CONFIGS and name in ours:
+            a, b = config_in(ours, name), config_in(theirs, name)
+            keys = (a.keys() | b.keys()) - _INCIDENTAL
+            found += [
+                key
+                for key in keys
+                if a.get(key) != b.get(key) and not (key[:1] == "_" or key.endswith("_version"))
+            ]
+        elif ours.get(name) != theirs[name]:
+            found.append(name)
+    return found

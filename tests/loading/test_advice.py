@@ -1,0 +1,62 @@
+"""Following an error's advice gives the source's outputs, or another error."""
+
+import re
+
+import pytest
+import torch
+import transformers as tf
+from helpers import refused
+from torch import nn
+
+import retouch as rt
+
+TOKENS = torch.arange(1, 6)[None]
+SIZES = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def test_the_name_to_untie_is_the_head(tmp_path):
+    config = tf.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    source, model = (tf.T5ForConditionalGeneration(config).eval() for _ in range(2))
+    source.lm_head.weight = nn.Parameter(torch.randn(20, 8))
+    rt.save(dict(sorted(source.state_dict().items())), tmp_path / "a.pt")
+    with refused(model, "untie") as caught:
+        rt.load(model, tmp_path / "a.pt")
+    exec(re.search(r"untie them:  (.*)", str(caught.value))[1], {"model": model, "nn": nn})
+    rt.load(model, tmp_path / "a.pt")
+    inputs = {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
+    assert model(**inputs).logits.equal(source(**inputs).logits)
+
+
+def test_a_tie_that_only_the_sources_config_records(tmp_path):
+    source, model = (
+        tf.LlamaForCausalLM(tf.LlamaConfig(**SIZES, intermediate_size=8, tie_word_embeddings=tie))
+        for tie in (True, False)
+    )
+    source.save_pretrained(tmp_path)
+    assert rt.fit(tmp_path, model, keep="lm_head.weight").report.kept == ["lm_head.weight"]
+    rt.load(model, tmp_path)
+    assert model(TOKENS).logits.equal(source(TOKENS).logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantized_codes_do_not_load_without_their_scale(dtype):
+    codes, model = torch.tensor([[64.0, -32]]), nn.Sequential(nn.Linear(2, 1, bias=False))
+    source = {"0.weight": codes.to(dtype), "0.weight_scale": torch.tensor(0.5)}
+    for unused in None, "*_scale":
+        with refused(model, "quantized"):
+            rt.load(model, source, unused=unused)
+    rt.load(model, source, unused="*_scale", adapt=lambda codes, _: codes.float() * 0.5)
+    assert model(torch.ones(2)).item() == 16
+
+
+def test_a_gate_is_known_by_the_layer_after_it():
+    special = {f"{kind}_token_id": 0 for kind in ("pad", "bos", "eos", "cls", "sep")}
+    source, model = (
+        tf.ModernBertModel(tf.ModernBertConfig(**SIZES, **special, intermediate_size=n)).eval()
+        for n in (12, 20)
+    )
+    grow = {"*": rt.adapt.overlap(fill="zero")}
+    with refused(model, r"blocks=\{0: 2\}"):
+        rt.load(model, source, adapt=grow)
+    rt.load(model, source, adapt=grow | {"*.Wi.*": rt.adapt.overlap("zero", blocks={0: 2})})
+    torch.testing.assert_close(model(TOKENS)[0], source(TOKENS)[0])
