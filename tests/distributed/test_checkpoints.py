@@ -159,3 +159,8 @@ def test_other_layouts_of_torchs_are_named(layout, tmp_path):
     dcp.save(state, no_dist=True, **options)
     with refused(model, layout):
         rt.load(model, tmp_path)
+
+
+def test_chunks_of_one_shape_keep_their_own_layouts(tmp_path):
+    state = {str(n): torch.randn(3, 3).T if n % 3 else torch.randn(3, 3) for n in range(9)}
+    torch.testing.assert_close(dict(rt.snapshot(saved(state, tmp_path))), state, rtol=0, atol=0)

@@ -1,45 +1,27 @@
 """Distributed checkpoints (DCP), read without a process group and without running their pickles.
 
-`.metadata` is a pickle that places each tensor's chunks. Each chunk is a `torch.save` archive
-inside one of the `.distcp` files, and is opened only when some of it is wanted.
+`.metadata` is a pickle that places each tensor's chunks in the `.distcp` files.
 """
 
 import io
 import pickle
-import sys
-import zipfile
-from collections.abc import Hashable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from retouch.base import private
 from retouch.base.errors import RetouchError, RetouchValueError
 from retouch.base.names import quote
-from retouch.base.tables import dtype_name
-from retouch.stores.files.extent import Extent, OpenFile
+from retouch.stores.files.chunks import Chunk, Heads, Window, damaged
+from retouch.stores.files.extent import OpenFile
 from retouch.stores.files.locations import shard_path
-from retouch.stores.files.standins import stand_in
+from retouch.stores.files.standins import Inert, stand_in
 from retouch.stores.mapping import MAX_DEPTH
-from retouch.stores.memory import span
 from retouch.stores.mosaic import Mosaic
-from retouch.stores.values import Box, Lazy, Shape, Value
+from retouch.stores.values import Box, Shape, Value
 
 MAX_METADATA = 1 << 28  # bytes
-MAX_CHUNK_HEADER = 1 << 16
-
-
-class _Inert(pickle._Unpickler):  # noqa: SLF001 (the C one allocates whatever an index asks for)
-    """Makes a stand-in of every class and function."""
-
-    def find_class(self, module: str, name: str) -> type:
-        return stand_in(f"{module}.{name}", set())
-
-    def persistent_load(self, pid: Any) -> Any:
-        return pid
 
 
 def read(index: OpenFile) -> tuple[dict[str, Any], list[OpenFile]]:
@@ -47,18 +29,12 @@ def read(index: OpenFile) -> tuple[dict[str, Any], list[OpenFile]]:
     try:
         if index.size > MAX_METADATA:
             raise ValueError(f"it is larger than {MAX_METADATA:,} bytes")
-        reader = _Reader(index.path, _Inert(io.BytesIO(index.read(0, index.size))).load().state)
+        reader = _Reader(index.path, Inert(io.BytesIO(index.read(0, index.size))).load().state)
         return reader.tree(), [index, *reader.files.values()]
     except (RetouchError, OSError):
         raise
     except Exception as error:  # damaged bytes can fail in any way inside the unpickler
-        raise _damaged(index.path, error) from None
-
-
-def _damaged(path: Path, error: object) -> RetouchValueError:
-    return RetouchValueError(
-        f"{path} is a damaged part of a distributed checkpoint ({error!r:.200}). Copy it again."
-    )
+        raise damaged(index.path, error) from None
 
 
 def _size(size: Any) -> Shape:
@@ -72,6 +48,7 @@ class _Reader:
     def __init__(self, path: Path, metadata: dict[str, Any]) -> None:
         self.path, self.metadata = path, metadata
         self.files: dict[str, OpenFile] = {}
+        self.heads: Heads = {}
         self.places = {
             (key.state["fqn"], key.state.get("offset") and _size(key.state["offset"])): info.state
             for key, info in metadata["storage_data"].items()
@@ -94,7 +71,7 @@ class _Reader:
                 node[last] = self._object(name) if extra else None
         return {key: _with_lists(node) for key, node in tree.items()}
 
-    def _window(self, name: str, offsets: Shape | None) -> "_Window":
+    def _window(self, name: str, offsets: Shape | None) -> Window:
         place = self.places[name, offsets]
         if place.get("transform_descriptors"):
             raise RetouchValueError(
@@ -104,8 +81,8 @@ class _Reader:
         if file_name not in self.files:
             self.files[file_name] = OpenFile(shard_path(self.path, file_name))
         if not 0 <= start <= start + length <= self.files[file_name].size:
-            raise _damaged(self.files[file_name].path, f"it ends before {quote(name)} does")
-        return _Window(self.files[file_name], start, length)
+            raise damaged(self.files[file_name].path, f"it ends before {quote(name)} does")
+        return Window(self.files[file_name], start, length)
 
     def _object(self, name: str) -> Any:
         try:
@@ -124,7 +101,7 @@ class _Reader:
             starts, sizes = _size(chunk.state["offsets"]), _size(chunk.state["sizes"])
             if 0 not in sizes:
                 box = tuple(slice(a, a + n, 1) for a, n in zip(starts, sizes, strict=True))
-                tiles[starts] = box, _Chunk(self._window(name, starts), sizes, dtype)
+                tiles[starts] = box, Chunk(self._window(name, starts), sizes, dtype, self.heads)
         if not _cover([box for box, _ in tiles.values()], shape):
             raise ValueError(f"the chunks of {quote(name)} overlap or leave gaps")
         return Mosaic(shape, dtype, list(tiles.values()))
@@ -149,87 +126,3 @@ def _with_lists(node: Any) -> Any:
         return node
     items = {key: _with_lists(child) for key, child in node.items()}
     return list(items.values()) if items and list(items) == list(range(len(items))) else items
-
-
-class _Window(io.RawIOBase):
-    """Some bytes of a file, as a file."""
-
-    def __init__(self, file: OpenFile, start: int, length: int) -> None:
-        self.file, self.start, self.length, self._at = file, start, length, 0
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max((0, self._at, self.length)[whence] + offset, 0)
-        return self._at
-
-    def seekable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self.length - self._at, 0)
-        data = self.file.read(self.start + self._at, left if size < 0 else min(size, left))
-        self._at += len(data)
-        return data
-
-
-class _Chunk(Value):
-    """One saved shard."""
-
-    def __init__(self, window: _Window, shape: Shape, dtype: torch.dtype) -> None:
-        self.window, self.shape, self.dtype = window, shape, dtype
-        if self.nbytes > window.length:
-            raise ValueError("a chunk is shorter than its shape needs")
-
-    @property
-    def identity(self) -> Hashable:
-        return self.window.file.identity, self.window.start
-
-    @cached_property
-    def _elements(self) -> Value:
-        try:
-            return self._locate(_Window(self.window.file, self.window.start, self.window.length))
-        except OSError:
-            raise
-        except Exception as error:  # as above
-            file, start = self.window.file, self.window.start
-            if start + 10 <= file.size and file.read(start + 8, 2) == b'{"':
-                raise RetouchValueError(
-                    f"{file.path.parent} was saved with SerializationFormat.SAFETENSORS, which "
-                    "dcp.load cannot read either. Save it again in the default format."
-                ) from None
-            raise _damaged(self.window.file.path, error) from None
-
-    def _locate(self, window: _Window) -> Value:
-        with zipfile.ZipFile(window) as archive:
-            entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-            small = entries["data.pkl"], entries["byteorder"]
-            if any(info.file_size > MAX_CHUNK_HEADER for info in small):
-                raise ValueError("a chunk is no plain tensor")
-            header, order = map(archive.read, small)
-        storage, first, shape, strides = _Inert(io.BytesIO(header)).load().args[:4]
-        data = entries[f"data/{storage[2]}"]
-        start = window.file.zip_data(window.start + data.header_offset)
-        plain = order.decode() == sys.byteorder and not data.compress_type
-        inside = window.start <= start <= window.start + window.length - self.nbytes
-        if not (plain and inside and (shape, data.file_size) == (self.shape, self.nbytes)):
-            raise ValueError("a chunk is not what the metadata says")
-        extent = Extent(window.file, start, shape, dtype_name(self.dtype), self.dtype.itemsize)
-        outline = torch.empty(self.numel, device="meta").as_strided(shape, strides, first)
-        if first + span(outline) > self.numel:
-            raise ValueError("a chunk's strides lead outside it")
-        if outline.is_contiguous():
-            return extent
-        return Lazy(
-            shape,
-            self.dtype,
-            lambda: extent.run(0, extent.numel)[first:].as_strided(shape, strides),
-            [extent],
-        )
-
-    def ready(self) -> Value:
-        return self._elements.ready()
-
-    def piece(self, box: Box) -> Tensor:
-        return self._elements.piece(box)
-
-    def cut(self, box: Box) -> Value:
-        return self._elements.cut(box)

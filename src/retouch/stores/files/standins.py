@@ -42,6 +42,18 @@ def stand_in(name: str, uses: set[str]) -> type:
     return type("StandIn", (StandIn,), body)
 
 
+class Inert(pickle._Unpickler):  # noqa: SLF001 (the C one allocates whatever an index asks for)
+    """Makes a stand-in of every class and function."""
+
+    def find_class(self, module: str, name: str) -> type:
+        """Import nothing."""
+        return stand_in(f"{module}.{name}", set())
+
+    def persistent_load(self, pid: Any) -> Any:
+        """Leave a storage as its description."""
+        return pid
+
+
 class Survey:
     """Reads one pickle's opcodes, and runs nothing."""
 
