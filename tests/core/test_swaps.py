@@ -91,3 +91,15 @@ def test_separate_statements_still_read_the_live_values():
     b[...] = a
     assert first(x).equal(expected)
     assert second(x).equal(expected)
+
+
+@pytest.mark.parametrize("wrap", [id, parametrizations.weight_norm])
+def test_elements_of_a_held_stand_in_swap(wrap):
+    plain, x = nn.Conv2d(2, 3, 2), torch.randn(1, 2, 4, 4)
+    layer = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    wrap(layer)
+    flat, expected = rt.weights(layer)["weight"].flatten(), plain.weight.detach().view(-1)
+    flat[1], flat[2], flat[9] = flat[2], flat[9], flat[1]
+    expected[[1, 2, 9]] = expected[[2, 9, 1]]
+    torch.testing.assert_close(layer(x), plain(x))
+    torch.testing.assert_close(flat.clone(), expected)

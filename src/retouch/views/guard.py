@@ -159,10 +159,18 @@ def _store_item(frame: FrameType, func: Any, target: Guard, key: Any, value: Any
         _write(func, "__setitem__", (target, key, new), {}, [target])
 
     def keep() -> Action:
-        if not handle.is_memory_of(handle.slot()):
-            return keeping(handle.view)()
-        old = region(handle.name, Memory(target.plain), Index(swap(key, _plain)))
-        return partial(put, old.load().clone())
+        old = region(handle.name, Memory(target.plain), index := Index(swap(key, _plain)))
+        if handle.is_memory_of(handle.slot()):
+            return partial(put, old.load().clone())
+        restore, shown = keeping(handle.view)(), old.load().clone()
+
+        def put_back() -> None:
+            restore()
+            if not handle.live:  # the stand-in showed the write, and values may be views of it
+                with torch.inference_mode():
+                    target.plain[index.on(shown.device)] = shown
+
+        return put_back
 
     store(frame, lambda: Target(keep, lambda new: put(_unless_stale(new, target, key))), value)
 

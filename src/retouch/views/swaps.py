@@ -73,8 +73,9 @@ def _copier(value: Any, since: Watch) -> Callable[[], Any] | None:
     """The way to copy a value that the statement may have changed."""
     if isinstance(value, Mapping):
         return lambda: Formula(Ref(copy_of(Program(node_of(value))), Watch()))
-    if isinstance(value, Tensor) and since.saw([loose_slot("", value.detach())]):
-        return value.clone
+    if isinstance(value, Tensor):
+        if getattr(value, "is_stand_in", False) or since.saw([loose_slot("", value.detach())]):
+            return value.clone
     return None
 
 
