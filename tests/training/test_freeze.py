@@ -63,6 +63,34 @@ def test_the_frozen_part_stays_and_the_rest_trains_as_by_hand(make, mask, warm):
     assert (model[0].weight != before).all()
 
 
+@pytest.mark.parametrize("warm", [0, 2])
+@pytest.mark.parametrize("rows", [2, 11], ids=["saved and restored", "compact"])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "adamw foreach", "adamw fused", "adagrad"])
+def test_the_state_of_frozen_elements_waits_for_the_end_of_the_freeze(name, rows, warm):
+    model = mlp(4, 12, 3)
+    twin = copy.deepcopy(model)
+    ours, theirs = OPTIMIZERS[name](model.parameters()), OPTIMIZERS[name](twin.parameters())
+    weight = twin[0].weight
+
+    def tensors():
+        return {"": weight.data} | {k: v for k, v in theirs.state[weight].items() if v.ndim}
+
+    for _ in range(warm):
+        step(model, ours)
+        step(twin, theirs)
+    before = copy.deepcopy(tensors())
+    with rt.freeze(rt.weights(model).each["0.weight"].at[:rows], ours):
+        for _ in range(5):
+            step(model, ours)
+            step(twin, theirs, after_backward=lambda: weight.grad[:rows].zero_())
+            for key, tensor in tensors().items():
+                tensor[:rows] = before[key][:rows] if key in before else 0
+    for _ in range(3):
+        step(model, ours)
+        step(twin, theirs)
+    torch.testing.assert_close(model(X), twin(X))
+
+
 def test_one_embedding_row_trains_for_3000_steps():
     model = Tied(20)
     optimizer, before = optim.AdamW(model.parameters()), model.emb.weight.detach().clone()

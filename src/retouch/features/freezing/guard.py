@@ -63,10 +63,14 @@ class Guard:
         self.settle()  # in case the last step raised
         self._step = caller
 
+        # ZeroRedundancyOptimizer leaves the step, and the state, to another.
+        stepping = getattr(optimizer, "optim", optimizer)
+        state = stepping.state if type(stepping) in _ELEMENTWISE else {}
+
         def protect() -> None:
             with torch.no_grad():
                 for parameter, part in self.parts.items():
-                    part.protect(parameter, optimizer, self._undo)
+                    part.protect(parameter, optimizer, self._undo, state)
 
         closure: Callable[[], Any] | None = kwargs.get(
             "closure", args[1] if len(args) > 1 else None

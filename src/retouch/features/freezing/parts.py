@@ -11,6 +11,9 @@ from retouch.base import private
 from retouch.stores.slots.sharded import is_distributed
 
 COMPACT = 0.25  # the share of free elements below which gathering them and their state pays
+_COUNTS = ("step", "mu_product")  # state of a whole tensor, though shaped like a 0-d parameter
+
+States = dict[Tensor, dict[str, Any]]  # an optimizer's, by parameter
 
 
 class _Elements:
@@ -45,7 +48,6 @@ class Part:
         self.masks, self.elementwise = masks, elementwise
         self.mask = torch.stack(masks).any(0) if len(masks) > 1 else masks[0]
         free = self.mask.numel() - int(self.mask.count_nonzero())
-        # In a 0-d tensor, state for each element would look like the count of steps.
         few = self.mask.ndim > 0 and free <= COMPACT * self.mask.numel()
         self.compact = elementwise and few and not sharded  # foreach steps cannot mix the two kinds
         self.elements = _Elements(~self.mask if self.compact else self.mask)
@@ -67,14 +69,20 @@ class Part:
             else:
                 self.elements.clear(gradient)
 
-    def protect(self, parameter: Tensor, optimizer: optim.Optimizer, undo: ExitStack) -> None:
-        """Arrange for a step to leave the frozen elements alone; `undo` runs after it."""
+    def protect(
+        self, parameter: Tensor, optimizer: optim.Optimizer, undo: ExitStack, states: States
+    ) -> None:
+        """Arrange for a step to leave the frozen elements alone, and their part of `states`.
+
+        `undo` runs after it.
+        """
         gradient, elements = parameter.grad, self.elements
         if gradient is None and self.elementwise:
             return
         if gradient is None or not self.compact or gradient.is_sparse:
             frozen = _Elements(self.mask) if self.compact else elements
             undo.callback(frozen.scatter, own := _own(parameter), frozen.gather(own))
+            _pause_state(parameter, states, frozen, undo)
             return
         parameter.grad = None
         undo.callback(setattr, parameter, "grad", gradient)
@@ -83,8 +91,8 @@ class Part:
         )
         small, state = elements.gather(parameter).requires_grad_(), optimizer.state[parameter]
         small.grad = elements.gather(gradient)
-        optimizer.state[small] = {
-            k: elements.gather(v) if _is_like(v, parameter) else v for k, v in state.items()
+        optimizer.state[small] = state | {
+            key: elements.gather(value) for key, value in _per_element(state, parameter).items()
         }
         group.append(small)
 
@@ -100,6 +108,32 @@ class Part:
                     state[key] = value
 
         undo.callback(finish)
+
+
+def _pause_state(parameter: Tensor, states: States, frozen: _Elements, undo: ExitStack) -> None:
+    """Leave the state of frozen elements as a compact step does: as it was, or zero if new."""
+
+    def state() -> dict[str, Tensor]:
+        return _per_element(states.get(parameter, {}), parameter)
+
+    before = {key: frozen.gather(_own(value)) for key, value in state().items()}
+
+    def finish() -> None:
+        for key, value in state().items():
+            if key in before:
+                frozen.scatter(_own(value), before[key])
+            else:
+                frozen.clear(_own(value))
+
+    undo.callback(finish)
+
+
+def _per_element(state: dict[str, Any], parameter: Tensor) -> dict[str, Tensor]:
+    return {
+        key: value
+        for key, value in state.items()
+        if _is_like(value, parameter) and key not in _COUNTS and not value.is_sparse
+    }
 
 
 def _own(tensor: Tensor) -> Tensor:
