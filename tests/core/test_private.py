@@ -151,7 +151,8 @@ def test_shared_version_counters():
     tensor = torch.ones(2)
     assert private.share_version(tensor.detach()[:1], tensor)
     assert not private.share_version(tensor.data, tensor)
-    assert tensor._version == 0
+    assert private.writes_to(tensor) == 0
+    assert private.writes_to(tensor.add_(1)) == 1
 
 
 def test_sparse_values_and_flat_weights():
@@ -181,6 +182,60 @@ def test_what_fsdp_has_gathered(process_group):
     old = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
     assert private.is_flattened(*old.parameters())
     assert not private.is_flattened(shard)
+
+
+def fsdp_layer():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    layer = fully_shard(nn.Linear(2, 2, bias=False), mesh=init_device_mesh("cpu", (1,)))
+    [unit] = [unit for unit in private.FsdpUnit.all() if unit.pairs()[0][0] is layer.weight]
+    return layer, unit
+
+
+def test_the_memory_and_the_gradients_that_fsdp_holds(process_group):
+    layer, unit = fsdp_layer()
+    shard = layer.weight
+    layer.set_requires_gradient_sync(False)
+    loss, view = layer(torch.ones(2)).sum(), layer.weight.data[1:]
+    assert not unit.unreduced()
+    loss.backward()
+    assert unit.unreduced()[0] is private.FsdpUnit.pair_behind(view)[0] is shard
+    assert private.FsdpUnit.pair_behind(torch.ones(2)) is None
+
+
+def test_fsdp_follows_another_tensor_of_another_dtype(process_group):
+    layer, unit = fsdp_layer()
+    layer(torch.ones(2))
+    unit.drop()
+    layer.weight = nn.Parameter(torch.ones_like(layer.weight, dtype=torch.float64))
+    unit.follow({id(layer.weight)})
+    assert layer(torch.ones(2, dtype=torch.float64)).tolist() == [2, 2]
+
+
+def test_tensor_parallel_modules_and_their_shards(process_group):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    layer = nn.Linear(2, 2)
+    assert not private.is_parallelized(layer)
+    parallelize_module(layer, init_device_mesh("cpu", (1,)), ColwiseParallel())
+    assert private.is_parallelized(layer)
+    private.adopt_shards(layer.bias, torch.ones_like(layer.bias))
+    assert layer.bias.full_tensor().tolist() == [1, 1]
+
+
+def test_ddps_passes_and_the_store(process_group):
+    ddp = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    for _ in range(3):
+        before = private.last_synced_pass(ddp)
+        with ddp.no_sync():
+            ddp(torch.ones(2)).sum().backward()
+        assert not ddp.require_forward_param_sync
+        assert private.last_synced_pass(ddp) == before
+        ddp(torch.ones(2)).sum().backward()
+        assert private.last_synced_pass(ddp) != before
+    assert private.store_of(ddp.process_group).add("count", 2) == 2
 
 
 def test_the_count_of_autograd_nodes():

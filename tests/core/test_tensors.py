@@ -92,6 +92,31 @@ def test_a_held_tensor_is_not_mistaken_for_a_copy():
         w["0.bias"] = old
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("then", ["nothing", "an edit through it", "an assignment"])
+def test_a_tensor_held_over_a_step_does_not_pass_for_a_copy(then, foreach):
+    model = mlp()
+    w = rt.weights(model)
+    old, everything = w["0.bias"], dict(w)
+    if then == "an edit through it":
+        old *= 2
+    model(torch.ones(4)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1, foreach=foreach).step()
+    if then == "an assignment":
+        w["0.bias"] = 0
+    with refused(model, r"\.clone\(\)"):
+        w["0.bias"] = old
+    with refused(model, r"\.clone\(\)"):
+        w[...] = everything
+
+
+def test_slices_of_one_buffer_rotate_though_they_share_a_version_counter():
+    flat = torch.arange(3.0)
+    w = rt.weights(dict(zip("abc", flat.chunk(3), strict=True)))
+    w["a"], w["b"], w["c"] = w["b"], w["c"], w["a"]
+    assert flat.tolist() == [1, 2, 0]
+
+
 def test_a_dict_of_live_tensors_does_not_pass_for_a_copy():
     model = mlp()
     w = rt.weights(model)

@@ -16,13 +16,11 @@ def _serve(rank, size, store, pipe):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
     distributed.init_process_group("gloo", f"file://{store}", timeout, size, rank)
-    import sharded_cases
-
     while job := pipe.recv():
-        name, arguments = job
+        case, arguments = job
         try:
             torch.manual_seed(0)
-            getattr(sharded_cases, name)(*arguments)
+            case(*arguments)
             pipe.send(None)
         except BaseException:
             pipe.send(f"rank {rank}: {traceback.format_exc()}")
@@ -41,10 +39,10 @@ class Cluster:
             self.pipes.append(ours)
             self.processes.append(process)
 
-    def run(self, name, *arguments):
+    def run(self, case, *arguments):
         """The first failure, or None. After one, the ranks may be out of step."""
         for pipe in self.pipes:
-            pipe.send((name, arguments))
+            pipe.send((case, arguments))
         waiting = list(self.pipes)
         while waiting:
             ready = multiprocessing.connection.wait(waiting, PATIENCE)

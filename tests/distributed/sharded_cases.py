@@ -4,6 +4,7 @@ import copy
 import random
 import resource
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,13 +22,16 @@ from spreading import (
     only,
     spread,
     stops_all,
+    train,
     twins,
     whole,
 )
 from torch import distributed, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.utils import parametrizations
 
 import retouch as rt
@@ -181,13 +185,6 @@ def case_init_from_the_meta_device(way):
     assert model.head.weight is model.emb.weight
 
 
-def train(model, optimizer, steps=2):
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model(TOKENS).square().mean().backward()
-        optimizer.step()
-
-
 def case_trial_snapshot_and_diff(way):
     plain, model = twins(way)
     assert_alike(model, plain)
@@ -251,6 +248,23 @@ def case_freeze(way):
     assert same_bits(after["emb.weight"][:6], before["emb.weight"][:6])
     for name in "mlp.0.weight", "mlp.2.weight":
         assert (after[name] == before[name]).equal(before[name] > 0)
+    assert_alike(model, plain, exact=False)
+
+
+@only("fsdp", "ddp")
+def case_training_after_a_freeze(way):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    plain, model = twins(way)
+    for target in plain, model:
+        make = torch.optim.SGD
+        if hasattr(target, "module"):
+            make = partial(ZeroRedundancyOptimizer, optimizer_class=make)
+        optimizer = make(target.parameters(), lr=0.001, momentum=0.9)
+        train(target, optimizer)
+        with rt.freeze(rt.weights(target).each["emb.weight"].at[:6], optimizer):
+            train(target, optimizer, 4)
+        train(target, optimizer)
     assert_alike(model, plain, exact=False)
 
 
@@ -464,6 +478,85 @@ def case_gathered_parameters_never_swallow_a_write(way):
     assert [finding.kind for finding in rt.audit(model)] == ["non_finite"]
 
 
+@only("fsdp", "fsdp+tp")
+def case_views_of_gathered_parameters_are_refused(way):
+    plain, model = twins(way)
+    assert_alike(model, plain)
+    model.mlp.unshard()
+    gathered = model.mlp[0].weight
+    views = gathered.data, gathered.detach(), gathered.detach()[:, 1:]
+    for _ in "gathered", "freed":
+        for view in views:
+            with pytest.raises(rt.RetouchError, match="parameter itself"):
+                rt.weights(view)[...] = 0
+            with pytest.raises(rt.RetouchError, match="parameter itself"):
+                rt.load({"a": view}, {"a": torch.zeros(view.shape)})
+            with pytest.raises(rt.RetouchError, match="parameter itself"), rt.trial(view):
+                pass
+        model.mlp.reshard()
+    for w in map(rt.weights, (gathered, plain.mlp[0].weight)):
+        w *= 2
+        w.at[:, 1:] += 1
+    assert_alike(model, plain)
+
+
+@only("fsdp", "hsdp")
+def case_gradients_that_fsdp_holds_back_are_refused(way):
+    plain, model = twins(way)
+    w = rt.weights(model)
+    sync = model.set_requires_gradient_sync if way == "fsdp" else model.set_requires_all_reduce
+    for synced in False, True, False, True:
+        sync(synced)
+        for target in plain, model:
+            target(TOKENS).square().mean().backward()
+        if not synced:
+            with stops_all(model, "set_requires_gradient_sync"):
+                w.grad[...] = 0
+            with stops_all(model, "set_requires_gradient_sync"):
+                w -= w.grad
+    for w in map(rt.weights, (plain, model)):
+        with rt.trial(w.grad) as gradients:
+            gradients[...] = 0
+        w -= 0.001 * w.grad
+    assert_alike(model, plain, exact=False)
+
+
+@only("fsdp", "tp")
+def case_a_held_tensor_reads_as_in_one_process(way):
+    plain, model = twins(way, width=6, hidden=6)
+    x, y = "mlp.0.weight", "mlp.2.weight"
+    for target in plain, model:
+        w = rt.weights(target)
+        held = w[x]
+        w[x] = 0.5
+        w[y] += held
+        w[x][:], w[y][:] = w[y], w[x]
+        held = w[x]
+        w[x] *= 2
+        w[y][...] = held
+    assert_alike(model, plain)
+    held = w[x]
+    train(model, torch.optim.SGD(model.parameters(), 0.001, foreach=False), 1)
+    with stops_all(model, r"\.clone\(\)"):
+        w[x] = held
+
+
+@only("fsdp", "tp")
+def case_a_mesh_out_of_order_is_refused(way):
+    plain, backwards = Net(), DeviceMesh("cpu", list(range(size()))[::-1])
+    model = copy.deepcopy(plain)
+    if way == "fsdp":
+        fully_shard(model, mesh=backwards)
+    else:
+        parallelize_module(model.mlp[0], backwards, ColwiseParallel())
+    with stops_all(model, "ranks in order"):
+        rt.load(model, Net())
+    with stops_all(model, "ranks in order"):
+        rt.weights(model).each["mlp.0.weight"].at[0] = 0
+    with stops_all(model, "ranks in order"):
+        rt.diff(model, plain)
+
+
 @only("fsdp")
 def case_what_fsdp_is_in_the_middle_of(way):
     plain, model = twins(way)
@@ -611,6 +704,6 @@ def case_what_is_refused(way):
     for target in old, old.module.gate:
         with pytest.raises(rt.RetouchError, match=r"FSDP1.*fully_shard"):
             rt.weights(target)[...] = 0
-    partial = distribute_tensor(torch.ones(6), mesh(size()), [Shard(0)]).sum()
+    total = distribute_tensor(torch.ones(6), mesh(size()), [Shard(0)]).sum()
     with pytest.raises(rt.RetouchError, match="partial sum"):
-        rt.snapshot(partial)
+        rt.snapshot(total)

@@ -59,6 +59,13 @@ def twins(way, **sizes):
     return plain, spread(copy.deepcopy(plain), way)
 
 
+def train(model, optimizer, steps=2):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(TOKENS).square().mean().backward()
+        optimizer.step()
+
+
 def whole(model):
     state = getattr(model, "module", model).state_dict()
     return {k: v.full_tensor() if isinstance(v, DTensor) else v.clone() for k, v in state.items()}

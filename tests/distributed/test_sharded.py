@@ -1,17 +1,20 @@
-"""Runs each case of `sharded_cases.py` on every rank, for each way to spread a model."""
+"""Runs each case of the `*_cases.py` files on every rank, for each way to spread a model."""
 
 import inspect
 import os
 import re
 from pathlib import Path
 
+import disagreement_cases
 import pytest
 import sharded_cases
+import undo_cases
 from cluster import Cluster
 from helpers import python
 from safetensors.torch import load_file
 
-CASES = {n: f for n, f in vars(sharded_cases).items() if n.startswith("case_")}
+FILES = sharded_cases, undo_cases, disagreement_cases
+CASES = {n: f for file in FILES for n, f in vars(file).items() if n.startswith("case_")}
 WAYS = [(2, "ddp"), (2, "fsdp"), (2, "tp"), (3, "fsdp"), (3, "tp"), (4, "hsdp"), (4, "fsdp+tp")]
 RUNS = [
     pytest.param(size, way, name, id=f"{size}-{way}-{name.removeprefix('case_')}")
@@ -37,7 +40,7 @@ def test_on_every_rank(clusters, size, way, name, tmp_path, tmp_path_factory):
             clusters.popitem()[1].stop()
         clusters[size] = Cluster(size, tmp_path_factory.mktemp("cluster"))
     wanted = len(inspect.signature(CASES[name]).parameters)
-    if failure := clusters[size].run(name, *(way, tmp_path)[:wanted]):
+    if failure := clusters[size].run(CASES[name], *(way, tmp_path)[:wanted]):
         clusters.pop(size).stop()
     assert not failure, failure
 

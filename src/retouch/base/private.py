@@ -5,8 +5,9 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ version_of: Callable[[nn.Module], int] = attrgetter("_version")
 pruned_name_of: Callable[[Any], str] = attrgetter("_tensor_name")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")  # of a DTensor
+writes_to: Callable[[Tensor], int] = attrgetter("_version")  # autograd's version counter
 sparse_values: Callable[[Tensor], Tensor] = Tensor._values
 
 # The keys of a module's `__dict__`, for pickled modules whose class is not at hand.
@@ -109,6 +111,40 @@ def is_flattened(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_fsdp_flattened", False))
 
 
+def is_parallelized(module: nn.Module) -> bool:
+    """Whether tensor parallelism has given a module hooks that expect DTensors."""
+    return "_distribute_module_applied" in vars(module)
+
+
+def adopt_shards(held: Any, other: Any) -> None:
+    """Make one DTensor stand for the elements of another."""
+    held._local_tensor, held._spec = other._local_tensor, other._spec
+
+
+def last_synced_pass(ddp: Any) -> object:
+    """Changes with each backward pass whose gradients DDP averages, and with nothing else."""
+    return ddp.reducer.get_backward_stats()
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store through which the ranks of a process group found each other."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def _copies(parameter: Any) -> list[Tensor]:
+    names = "_unsharded_param", "_sharded_post_forward_param"
+    return [vars(parameter)[n] for n in names if vars(parameter).get(n) is not None]
+
+
+def _storage(tensor: Tensor) -> int:
+    """Identifies a storage, also while it is freed."""
+    return int(getattr(tensor, "_local_tensor", tensor).untyped_storage()._cdata)
+
+
+# For each unit: the copies of its first parameter, and each parameter's place by their storages.
+_places: "WeakKeyDictionary[Any, tuple[list[Tensor], dict[int, int]]]" = WeakKeyDictionary()
+
+
 class FsdpUnit:
     """Parameters that FSDP2 gathers together, into copies that the forward pass runs on."""
 
@@ -138,12 +174,55 @@ class FsdpUnit:
 
     def pairs(self) -> list[tuple[Tensor, list[Tensor]]]:
         """Each sharded parameter, with the objects that stand in for it."""
-        names = "_unsharded_param", "_sharded_post_forward_param"
-        parameters = self._unit.fsdp_params
+        return [(p.sharded_param, _copies(p)) for p in self._unit.fsdp_params]
+
+    @staticmethod
+    def pair_behind(tensor: Tensor) -> tuple[Tensor, list[Tensor]] | None:
+        """The pair, in any unit, whose copy has this tensor's storage."""
+        storage = _storage(tensor)
+        for unit in (each._unit for each in FsdpUnit.all()):
+            parameters = unit.fsdp_params
+            if not (now := parameters and _copies(parameters[0])):
+                continue
+            then, places = _places.get(unit, ([], {}))
+            if len(now) != len(then) or not all(map(is_, now, then)):
+                places = {_storage(c): n for n, p in enumerate(parameters) for c in _copies(p)}
+                _places[unit] = now, places
+            if storage in places:
+                found = parameters[places[storage]]
+                return found.sharded_param, _copies(found)
+        return None
+
+    def unreduced(self) -> list[Tensor]:
+        """The sharded parameters that are still owed a gradient which FSDP holds back."""
         return [
-            (p.sharded_param, [vars(p)[n] for n in names if vars(p).get(n) is not None])
-            for p in parameters
+            p.sharded_param
+            for p in self._unit.fsdp_params
+            if p.unsharded_accumulated_grad is not None
+            or any(copy.grad is not None for copy in _copies(p))
+            or (self._unit._partial_reduce_output is not None and p.sharded_param.requires_grad)
         ]
+
+    @torch.inference_mode(False)
+    def follow(self, ids: set[int]) -> None:
+        """Gather these tensors from now on, as they are, wherever a module holds one of them."""
+        parameters = self._unit.fsdp_params
+        for p in parameters:
+            held = parameters_of(p._module_info.module).get(p._module_info.param_name)
+            if held is not None and id(held) in ids:
+                same = held is p.sharded_param and held.dtype == p._sharded_param_data.dtype
+                if not (same and _storage(held) == _storage(p._sharded_param_data)):
+                    p.reset_sharded_param()
+        # The first pass fixes the dtypes for good. FSDP itself refuses a mixture.
+        stale = [
+            p for p in parameters if vars(p).get("orig_dtype") not in (None, p.sharded_param.dtype)
+        ]
+        dtypes = {p.sharded_param.dtype for p in parameters if p.sharded_param.requires_grad}
+        if any(id(p.sharded_param) in ids for p in stale) and len(dtypes) <= 1:
+            for p in parameters:
+                p.all_gather_outputs = []
+                vars(p).pop("_unsharded_param", None)
+            self._unit._init_mp_dtypes()
 
     def drop(self) -> None:
         """Free the copies, so that the next pass gathers new ones."""

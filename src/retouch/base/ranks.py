@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from torch import distributed
 
-from retouch.base import errors
+from retouch.base import errors, private
 from retouch.base.errors import RetouchValueError
 
 T = TypeVar("T")
@@ -20,10 +21,21 @@ Group = Any  # a torch process group
 _FAILED, _DONE = "failed", "finishing"
 
 
+_blocks: "WeakKeyDictionary[Group, int]" = WeakKeyDictionary()  # how many each has been in
+_meetings: "WeakKeyDictionary[Group, int]" = WeakKeyDictionary()
+
+
+def _several(groups: Iterable[Group]) -> list[Group]:
+    return [group for group in dict.fromkeys(groups) if group.size() > 1]
+
+
+def _route(groups: list[Group]) -> list[Group]:
+    return [group for group in groups if group.size() == distributed.get_world_size()][:1] or groups
+
+
 class _Team:
     def __init__(self, groups: list[Group]) -> None:
-        world = [group for group in groups if group.size() == distributed.get_world_size()]
-        self.groups, self.route = groups, world[:1] or groups
+        self.groups, self.route = groups, _route(groups)
         self.broken = False  # whether every rank knows of a failure, or cannot be told
 
     def send(self, step: str, payload: Any) -> dict[int, tuple[str, Any]]:
@@ -61,7 +73,9 @@ def _reaches(team: _Team, groups: list[Group]) -> bool:
 @contextmanager
 def together(groups: Iterable[Group]) -> Iterator[None]:
     """A block that the ranks of these groups all finish, or all leave with an exception."""
-    wanted, outer = [group for group in dict.fromkeys(groups) if group.size() > 1], _team.get()
+    wanted, outer = _several(groups), _team.get()
+    for group in wanted:
+        _blocks[group] = _blocks.get(group, 0) + 1
     if not wanted or (outer and _reaches(outer, wanted)):
         yield
         return
@@ -76,6 +90,41 @@ def together(groups: Iterable[Group]) -> Iterator[None]:
         raise
     finally:
         _team.reset(token)
+
+
+def blocks_run(groups: Iterable[Group]) -> int:
+    """Grows whenever this rank works `together` with one of these groups."""
+    return sum(_blocks.get(group, 0) for group in groups)
+
+
+def poll(groups: Iterable[Group], step: str, answer: T | None) -> dict[int, T] | None:
+    """Each rank's answer; or None if a rank has none, since an exception is unwinding it.
+
+    That rank must neither wait nor start a collective, as the others may be in a different one.
+    So all first sign in at the groups' key-value stores, and talk only if all have come.
+    """
+    wanted, present, notes = _several(groups), answer is not None, []
+    for group in _route(wanted):
+        _meetings[group] = number = _meetings.get(group, 0) + 1
+        board, count, verdict = (
+            private.store_of(group),
+            f"retouch/{number}",
+            f"retouch/{number}/all",
+        )
+        if not present:
+            board.set(verdict, "no")
+        elif board.add(count, 1) == group.size():
+            board.set(verdict, "yes")
+        else:
+            present = board.get(verdict) == b"yes"
+        notes += [(board, count), (board, verdict)] * (group.rank() == 0)
+    if answer is None or not present:
+        return None
+    with together(wanted):
+        heard = exchange(step, answer)
+        for board, key in notes:  # all have read them, and the store's host is still there
+            board.delete_key(key)
+    return heard
 
 
 def exchange(step: str, payload: T) -> dict[int, T]:

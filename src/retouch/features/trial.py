@@ -8,9 +8,11 @@ from weakref import WeakSet
 
 import torch
 
+from retouch.base import ranks
 from retouch.base.errors import RetouchValueError
 from retouch.features.snapshot import checked_device
 from retouch.plan.collective import jointly
+from retouch.plan.decision import Decision
 from retouch.plan.undo import Saved
 from retouch.plan.view import View
 from retouch.views.weights import Weights, view_of
@@ -59,15 +61,23 @@ class TrialWeights(Weights):
 
 @contextmanager
 def trial_of(
-    view: View, skip_absent: bool = False, device: torch.device | None = None
+    view: View, skip_absent: bool = False, device: torch.device | None = None, polled: bool = False
 ) -> Iterator[TrialWeights]:
-    """Copy on entry, and restore on exit unless the edits are kept."""
+    """Copy on entry, and restore on exit unless the edits are kept; if `polled`, by all ranks."""
     outcome = _Outcome()
+    decision = Decision(view.store) if polled and ranks.running() else None
     with saved(view, skip_absent, device) as copy:
         try:
             yield TrialWeights(view, outcome)
-        finally:
-            outcome.undone = not outcome.keep
+        except BaseException:
+            outcome.undone = True
+            if decision:
+                decision.abstain()
+            raise
+        outcome.undone = True
+        if decision:
+            decision.agree(outcome.keep)
+        outcome.undone = not outcome.keep
         if outcome.undone:
             copy.restore()
 
@@ -91,4 +101,4 @@ def trial(
     >>> torch.equal(layer.weight, before)
     True
     """
-    return trial_of(view_of(target), device=checked_device(device))
+    return trial_of(view_of(target), device=checked_device(device), polled=True)

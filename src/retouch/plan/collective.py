@@ -15,24 +15,33 @@ from retouch.engines.expression import Constant, Expression
 from retouch.engines.noise import Stream
 from retouch.engines.statistics import pieces
 from retouch.formula.nodes import Noise, Program
-from retouch.stores.memory import bits, memories_in
+from retouch.stores.memory import Memory, bits, memories_in
 from retouch.stores.regions import Index
 from retouch.stores.shards import SAMPLE, Shard, local
 from retouch.stores.slot import Slot
+from retouch.stores.slots.borrowed import Part
 from retouch.stores.slots.plain import slot_for
 from retouch.stores.store import Store
 from retouch.stores.values import Lazy, Value, boxes
+from retouch.stores.wrappers import replicator
 
 ROW = 251  # elements; prime, so that it lines up with no usual shape
+SMALL = 1 << 16  # elements, below which a sample saves nothing
 
 Key = tuple[str, str]  # a name, and which of the ranks must agree
 _ALL, _NOW, _IF_EQUAL_NOW = "all", "the values now", "those whose values are equal now"
+_GRADIENT, _WHOLE_GRADIENT = "those with a gradient", "those that did not average it"
 
 _ALONE = nullcontext()
 _DISAGREE = (
     "for which the ranks were given different values",
     "Every rank must make the same call with the same values. Seed or broadcast random tensors, "
     "and all-reduce numbers that come from a rank's own batch.",
+)
+_UNSYNCED = (
+    "whose gradients differ between the replicas",
+    "Run the last backward pass through the DDP wrapper and outside no_sync(), or all-reduce the "
+    "gradients first. For a step that is meant to be this rank's own, use rt.weights(ddp.module).",
 )
 
 
@@ -86,12 +95,21 @@ def check_agreement(writes: Sequence[Common], problems: Problems) -> None:
     heard = ranks.exchange("checking a write", digests).values()
     keys = dict.fromkeys(key for theirs in heard for key in theirs)
     differing = (
-        key[0]
+        (key[0], _UNSYNCED if key[1] in (_GRADIENT, _WHOLE_GRADIENT) else _DISAGREE)
         for key in keys
         if len({theirs.get(key) for theirs in heard if key[1] == _ALL or key in theirs}) > 1
     )
-    for name in dict.fromkeys(differing):
+    for name, (what, fix) in dict.fromkeys(differing):
+        problems.add(what, name, "", fix)
+
+
+def check_equal(name: str, value: Value) -> None:
+    """Raise unless a whole value is the same on every rank."""
+    own = fetch([_checksum(x) for x in pieces(value)])
+    if any(theirs != own for theirs in ranks.exchange(f"editing {name}", own).values()):
+        problems = Problems()
         problems.add(_DISAGREE[0], name, "", _DISAGREE[1])
+        problems.check("written")
 
 
 def _facts(write: Common) -> Iterator[tuple[Key, Noted]]:
@@ -104,13 +122,18 @@ def _facts(write: Common) -> Iterator[tuple[Key, Noted]]:
         # A plain tensor among shards is a replica, as a norm is, or else a rank's own expert.
         everyone = replicas = slot.name, _IF_EQUAL_NOW
         yield (slot.name, _NOW), _sample(slot.value.ready())
-    # Torch looks after the tensor and its gradient, so a training step needs no second pass.
+    # Torch looks after the tensor and mostly its gradient, so a step needs no second pass.
     held = getattr(slot, "held", None)
     gradient = held.grad if held is not None and held.is_leaf else None
-    own = [slot.value, *([] if gradient is None else [slot_for("", gradient, False).value])]
-    known = {local(value).identity for value in own}
-    yield everyone, [write.region and write.region.digest()]
-    for part in _parts(write.whole):
+    grads = [] if gradient is None else [slot_for("", gradient, False, slot.site).value]
+    known = {local(value).identity for value in (slot.value, *grads)}
+    yield everyone, [write.region and write.region.digest(), isinstance(slot, Part) and slot.place]
+    parts = list(_parts(write.whole))
+    if gradient is not None and not share:
+        sparse = gradient.is_sparse  # read through a function, which hides whose it is
+        if any(isinstance(p, Lazy) if sparse else p.identity == grads[0].identity for p in parts):
+            yield from _gradient_facts(slot, gradient)
+    for part in parts:
         if isinstance(part, Expression):
             yield everyone, [part.program.steps]
         elif isinstance(part, Constant | Stream):
@@ -120,6 +143,30 @@ def _facts(write: Common) -> Iterator[tuple[Key, Noted]]:
     for memory in memories_in(write.own) if share is None or share.replicated else ():
         if memory.identity not in known:
             yield from ((replicas, _checksum(x)) for x in pieces(memory))
+
+
+def _gradient_facts(slot: Slot, gradient: Tensor) -> Iterator[tuple[Key, Noted]]:
+    """DDP has not averaged a gradient from `no_sync()`, or from a pass that went around it."""
+    ddp = replicator(slot)
+    if ddp is None:
+        return
+    if gradient.is_sparse:
+        gradient = gradient.coalesce()
+        compared = [(_GRADIENT, gradient.indices()), (_GRADIENT, gradient.values())]
+    else:
+        compared = [(_GRADIENT, some := _thinned(gradient))]
+        if some is not gradient and not ddp.require_forward_param_sync:  # as after `no_sync()`
+            compared.append((_WHOLE_GRADIENT, gradient))
+    for who, tensor in compared:
+        yield from (((slot.name, who), _checksum(x)) for x in pieces(Memory(tensor)))
+
+
+def _thinned(x: Tensor) -> Tensor:
+    """Elements of every row, since a batch may touch few rows, from ever other columns."""
+    if x.numel() <= SMALL or x.ndim < 2:
+        return x
+    x = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))  # so that it is not copied
+    return x.flatten()[:: max(1, min(x[0].numel() - 1, 8 * ROW + 1))]
 
 
 def _parts(value: Value) -> Iterator[Value]:

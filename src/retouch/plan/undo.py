@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import torch
@@ -13,13 +13,17 @@ from retouch.base.errors import RetouchValueError
 from retouch.engines import dispatch
 from retouch.engines.devices import streams
 from retouch.engines.distance import comparison, differing
+from retouch.plan.parallel import Parallelism
+from retouch.plan.repointing import repoint
+from retouch.plan.repointing import set_data as set_data
 from retouch.plan.view import View
 from retouch.plan.write import Prepared
 from retouch.stores.memory import Layout, Memory, empty, layout_of, new_bytes, view
 from retouch.stores.regions import Index, region
 from retouch.stores.shards import local
 from retouch.stores.slot import Slot
-from retouch.stores.slots.plain import Plain, slot_for
+from retouch.stores.slots.borrowed import Borrowed
+from retouch.stores.slots.plain import Plain, as_now
 from retouch.stores.slots.refused import Absent, Refused, opaque
 from retouch.stores.slots.sharded import Sharded, reshard
 from retouch.stores.values import Value, index_strides
@@ -62,6 +66,7 @@ class Saved:
         for slot in slots:
             if slot.raws or not (skip_absent and isinstance(slot, Absent)):
                 self._note(slot, part.index)
+        self._parallelism: Parallelism | None = Parallelism(store, slots, part.index)
         self._block: Tensor | None = None
         live = self._live()
         self._copies = self._allocate(live)
@@ -73,6 +78,8 @@ class Saved:
         for leaf in slot.holders():
             if isinstance(leaf, Absent):
                 leaf.source()
+            if isinstance(leaf, Borrowed):
+                raise RetouchValueError(f"cannot undo edits to {leaf.name}: {leaf.reason}.")
             if isinstance(leaf, Refused):
                 self._bindings.append(partial(_copy_back, leaf.held, leaf.held.detach().clone()))
             elif leaf.share:
@@ -93,7 +100,7 @@ class Saved:
     def _live(self) -> list[Value]:
         plain = [region(slot.name, memory, index) for slot, memory, index in self._parts.values()]
         return plain + [
-            local(region(s.name, _as_now(s), index)) for s, index in self._shards.values()
+            local(region(s.name, as_now(s), index)) for s, index in self._shards.values()
         ]
 
     def _prepare(self, live: list[Value]) -> None:
@@ -160,16 +167,20 @@ class Saved:
             raise interrupt
 
     def _restore(self, everything: bool) -> None:
+        parallelism = self._parallelism if ranks.running() else None
         try:
             if self._shards:
                 reshard(slot for slot, _ in self._shards.values())
-            for put_back in self._bindings:
-                put_back()
+            with parallelism.rebinding() if parallelism else nullcontext():
+                for put_back in self._bindings:
+                    put_back()
         finally:
             self._restore_values(everything)
+        if parallelism:
+            parallelism.finish()
 
     def _restore_values(self, everything: bool) -> None:
-        moved = [slot for slot, memory, _ in self._held if _repoint(slot.held, memory)]
+        moved = [slot for slot, memory, _ in self._held if repoint(slot.held, memory)]
         for slot, _, trainable in self._held:
             if slot.held.requires_grad != trainable and slot.held.is_leaf:
                 slot.held.requires_grad_(trainable)
@@ -192,7 +203,7 @@ class Saved:
         """Give the memory up; nothing can be restored after this."""
         block, self._block = self._block, None
         self._copies, self._parts, self._held, self._bindings = [], {}, [], []
-        self._shards = {}
+        self._shards, self._parallelism = {}, None
         self._prepare([])
         if block is not None:
             spare = _spare_blocks(self.store.anchor)
@@ -207,47 +218,6 @@ def _elsewhere(layout: Layout, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         steps = strides or index_strides(shape)
         return torch.empty_strided(shape, steps, dtype=dtype, device=device, pin_memory=True)
-
-
-def _as_now(slot: Slot) -> Value:
-    """A sharded slot's value, wherever its DTensor keeps it now."""
-    if not isinstance(slot, Sharded):
-        return slot.value
-    now = slot_for(slot.name, slot.held, slot.buffer).value
-    if now.dtype != slot.value.dtype:
-        raise RetouchValueError(
-            f"cannot undo the trial: the sharded tensor {slot.name} became {now.dtype_name} in it. "
-            "Convert the model before the trial, or after it."
-        )
-    return now
-
-
-def _repoint(held: Tensor, memory: Memory) -> bool:
-    """Undo `.data = ...` and `model.to(...)`, which keep the object and swap its memory."""
-    old = memory.tensor
-    with private.without_subclass_dispatch():
-        if held.dtype == old.dtype and held.device == old.device:
-            if (
-                held.data_ptr() == old.data_ptr()
-                and held.shape == old.shape
-                and held.stride() == old.stride()
-            ):
-                return False
-        set_data(held, old)
-    return True
-
-
-def set_data(held: Tensor, new: Tensor, gradient: Tensor | None = None) -> None:
-    """Give a tensor object other memory. Its gradient is converted where the shape allows."""
-    gradient = held.grad if gradient is None and held.is_leaf else gradient
-    held.grad = None
-    if held.requires_grad and held.shape != new.shape:
-        # A change of dtype makes autograd drop the accumulator that remembers the old shape.
-        other = torch.float64 if held.dtype == torch.float32 and not new.is_mps else torch.float32
-        held.data = new.new_empty(0, dtype=torch.float16 if other == held.dtype else other)
-    held.data = new
-    if gradient is not None and gradient.shape == new.shape:
-        held.grad = gradient.to(new.device, new.dtype)
 
 
 def _copy_back(held: Tensor, saved: Tensor) -> None:

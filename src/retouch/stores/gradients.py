@@ -4,13 +4,17 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from itertools import compress
 
-from torch import Tensor
-
 from retouch.stores.memory import unmoved
 from retouch.stores.slot import Slot
 from retouch.stores.slots.plain import Plain, slot_for
-from retouch.stores.slots.sharded import Sharded
+from retouch.stores.slots.refused import Absent
+from retouch.stores.slots.sharded import Sharded, unreduced
 from retouch.stores.store import Listing, Store
+
+_HELD_BACK = (
+    "FSDP holds a part of this gradient that it has not reduced; call "
+    "set_requires_gradient_sync(True) before the last backward pass, and use w.grad after that"
+)
 
 
 class GradientStore(Store):
@@ -37,8 +41,15 @@ class GradientStore(Store):
 
     def listing(self) -> Listing:
         """The gradients that exist now."""
-        pairs = ((raw, raw.held.grad) for raw in self._parameters(self.parent.listing()))
-        return Listing(_slot(raw, gradient) for raw, gradient in pairs if gradient is not None)
+        parent = self.parent.listing()
+        late = unreduced() if parent.shard_groups else ()
+        return Listing(
+            Absent(raw.name, raw.held, raw.held.shape, False, _HELD_BACK)
+            if late and id(raw.held) in late
+            else _slot(raw)
+            for raw in self._parameters(parent)
+            if raw.held.grad is not None or (late and id(raw.held) in late)
+        )
 
     def bindings(self, slots: Sequence[Slot] | None) -> Callable[[], None]:
         """Note which tensor is each parameter's gradient."""
@@ -78,7 +89,9 @@ class _Gradient(Plain):
         return None  # whatever stops a write to the parameter does not concern its gradient
 
 
-def _slot(owner: Slot, gradient: Tensor) -> Slot:
+def _slot(owner: Plain | Sharded) -> Slot:
+    gradient = owner.held.grad
+    assert gradient is not None
     slot = slot_for(owner.name, gradient, False, owner.site, owner.attribute)
     slot.parent_name = owner.parent_name
     if type(slot) is Plain:

@@ -23,6 +23,7 @@ SAMPLE = 16  # elements of each operand that the ranks compare
 class Share:
     """The elements of a tensor that this rank holds."""
 
+    name: str  # of the tensor or region, so that ranks cannot gather different ones together
     mesh: Any
     where: Box | Tensor  # a box, or a mask whose true elements are held in a row
     replicated: bool  # whether other ranks hold the same elements
@@ -103,24 +104,27 @@ class Shard(Value):
 
     def at(self, name: str, index: Index) -> Value:
         """A region, of which each rank again holds a share."""
-        share, shape = self.share, index.shape(name, self.shape)
+        shape, digest = index.shape(name, self.shape), index.digest()
+        share = replace(self.share, name=f"{self.share.name} at {digest}")
         if not (any(share.axes) or share.history) and not isinstance(share.where, Tensor):
             share = replace(share, where=whole_box(shape), axes=(None,) * len(shape))
             return Shard(shape, region(name, self.local, index), share)
         if index.is_box and shape and not isinstance(share.where, Tensor):
-            return self._box_region(name, index, shape, share.where)
+            return self._box_region(name, index, shape, share)
         inside, key = self._picks(index, shape)
-        history = share.axes, share.history, self.shape, index.digest()
+        history = share.axes, share.history, self.shape, digest
         local = Region(self.local, Index(key), (len(key[0]),))
         return Shard(shape, local, replace(share, where=inside, axes=(), history=history))
 
-    def _box_region(self, name: str, index: Index, shape: Shape, own: Box) -> "Shard":
+    def _box_region(self, name: str, index: Index, shape: Shape, share: Share) -> "Shard":
+        own = share.where
+        assert not isinstance(own, Tensor)
         box, kept = index.box(self.shape)
         axes = [
             how and (how if s == slice(0, n, 1) else (how, s.start, s.stop, s.step))
-            for how, s, n in zip(self.share.axes, box, self.shape, strict=True)
+            for how, s, n in zip(share.axes, box, self.shape, strict=True)
         ]
-        history = (*self.share.history, *(a for n, a in enumerate(axes) if a and n not in kept))
+        history = (*share.history, *(a for n, a in enumerate(axes) if a and n not in kept))
         if found := meet(box, own):
             where = tuple(found[0][axis] for axis in kept)
             key = tuple(s if axis in kept else s.start for axis, s in enumerate(found[1]))
@@ -129,9 +133,7 @@ class Shard(Value):
             where = (slice(0, 0, 1),) * len(shape)
             local = Memory(empty((box_shape(where), self.dtype, self.device, None)))
         kept_axes = tuple(axes[axis] for axis in kept)
-        return Shard(
-            shape, local, replace(self.share, where=where, axes=kept_axes, history=history)
-        )
+        return Shard(shape, local, replace(share, where=where, axes=kept_axes, history=history))
 
     def _picks(self, index: Index, shape: Shape) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Which elements of a region this rank holds, and their index in `local`."""
@@ -175,7 +177,7 @@ def gathered(value: Value) -> Value:
         whole = words.view(value.dtype)[: math.prod(value.shape)].view(value.shape)
         if share.first and value.local.numel:
             bits(whole)[share.where] = bits(value.local.ready().load()).to(whole.device)
-        ranks.exchange(f"gathering a tensor of shape {tuple(value.shape)}", None)
+        ranks.exchange(f"gathering {share.name} of shape {tuple(value.shape)}", None)
         for group in groups if value.numel else ():
             distributed.all_reduce(words, group=group)
         return Memory(whole.to(value.device))
@@ -187,7 +189,7 @@ def sent_to(receiver: int, value: Shard) -> Value | None:
     sends = share.first and value.local.numel > 0
     own = bits(value.local.ready().load()).contiguous() if sends else None
     place = (me, share.where, own.shape) if own is not None else None
-    places = share.parts(ranks.exchange("sending its shards", (sends, place)))
+    places = share.parts(ranks.exchange(f"sending {share.name}", (sends, place)))
     if me != receiver:
         if own is not None and receiver in share.mesh.mesh:
             distributed.send(_as_bytes(own).to(share.mesh.device_type), receiver)

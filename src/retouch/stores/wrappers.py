@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from retouch.base import private
-from retouch.stores.slot import Site
+from retouch.stores.slot import Site, Slot
 
 FLATTENED = (
     "FSDP1 (FullyShardedDataParallel) keeps its values in flat buffers; shard with "
@@ -27,6 +27,18 @@ def _transparent(parent: Site, child: Site) -> None:
 def _replicated(parent: Site, child: Site) -> None:
     _transparent(parent, child)
     child.replicas = parent.module.process_group
+
+
+def replicator(slot: Slot) -> Any:
+    """The DDP wrapper that averages a parameter's gradient, if there is one."""
+    site = slot.site
+    if site is None or site.replicas is None:
+        return None
+    while site.parent and site.parent.replicas is site.replicas:
+        site = site.parent
+    assert site.parent
+    ddp: Any = site.parent.module
+    return None if slot.key.removeprefix(site.key) in ddp.parameters_to_ignore else ddp
 
 
 def _skips(segment: str) -> Wrap:

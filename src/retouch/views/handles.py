@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from retouch.base import private
 from retouch.base.errors import RetouchValueError
 from retouch.base.names import quote
 from retouch.engines.distance import differing
@@ -20,6 +21,20 @@ from retouch.stores.values import Value
 _live: dict[tuple[object, str], "weakref.WeakSet[Handle]"] = {}
 
 
+def version(tensor: Tensor) -> int:
+    """Moves with torch's in-place operations, but not with `.data` writes or fused optimizers."""
+    return 0 if tensor.is_inference() else private.writes_to(tensor)
+
+
+def overwritten(name: str) -> RetouchValueError:
+    """The error for assigning a held tensor whose old values are gone."""
+    return RetouchValueError(
+        f"nothing was written: the value is the live memory of {name}, which was written "
+        f"after you took it. For the old values, take w[{quote(name)}].clone() "
+        f"beforehand; for the new ones, take w[{quote(name)}] again."
+    )
+
+
 class Handle:
     """One `w[name]`, shared by the views taken of it."""
 
@@ -33,7 +48,7 @@ class Handle:
             if not self.live and (memories_in(value) or not tensor.is_contiguous()):
                 tensor = tensor.clone()  # it may be a raw tensor itself, or expanded
         self.tensor = tensor
-        self.watch = Watch()
+        self.watch, self.version = Watch(), version(tensor)
         self.own_write = False  # whether the last write came through this handle
         self.replaced: tuple[Tensor, Watch] | None = None  # the values before `w[name] = ...`
         if self.live:
@@ -58,6 +73,16 @@ class Handle:
     def wrote(self) -> None:
         """Note a write made through this handle."""
         self.watch, self.replaced, self.own_write = Watch(), None, True
+        self.version = version(self.tensor)
+
+    def is_outdated(self, slot: Slot) -> bool:
+        """Whether retouch or torch has written the slot since it was taken, other than by this."""
+        if self.watch.saw([slot]):
+            return True
+        if version(self.tensor) == self.version:
+            return False
+        # Slices of one buffer share a counter, which retouch's write to another of them moves too.
+        return self.watch.quiet or self.tensor.untyped_storage().nbytes() == slot.value.nbytes
 
     def like(self, block: Tensor, part: Tensor) -> Tensor:
         """Where `part`, a view of the handle's tensor, lies in a copy with the same strides."""
@@ -67,7 +92,7 @@ class Handle:
     def assigned(self, part: Tensor, view: View, slot: Slot) -> Tensor | None:
         """What `w[name] = part` writes; None for the last step of `w[name] *= 2`, which is done."""
         own = (self.view.origin, self.name, self.view.index) == (view.origin, slot.name, view.index)
-        if own and self.own_write and part.is_set_to(self.tensor) and not self.watch.saw([slot]):
+        if own and self.own_write and part.is_set_to(self.tensor) and not self.is_outdated(slot):
             self.own_write = False
             now = rounded(gathered(self.value(slot)), part.shape, part.dtype)
             if self.is_memory_of(slot) or not differing([(Memory(part), now)])[0]:
@@ -77,7 +102,7 @@ class Handle:
     def remembered(self, part: Tensor) -> Tensor:
         """The values that `part` had when it was taken, or an error if those are gone."""
         source = self.slot()
-        if not self.is_memory_of(source) or not self.watch.saw([source]):
+        if not self.is_memory_of(source) or not self.is_outdated(source):
             return part
         if self.replaced and not self.replaced[1].saw([source]):
             copy = self.replaced[0]
@@ -85,11 +110,7 @@ class Handle:
                 return copy
             if copy.stride() == self.tensor.stride() and part.dtype == copy.dtype:
                 return self.like(copy, part)
-        raise RetouchValueError(
-            f"nothing was written: the value is the live memory of {self.name}, which was written "
-            f"after you took it. For the old values, take w[{quote(self.name)}].clone() "
-            f"beforehand; for the new ones, take w[{quote(self.name)}] again."
-        )
+        raise overwritten(self.name)
 
 
 def keep_replaced(view: View, slot: Slot) -> Callable[[], None]:
@@ -99,7 +120,7 @@ def keep_replaced(view: View, slot: Slot) -> Callable[[], None]:
     """
     names = [tied.name for tied in listing_for(view.store, [slot.name]).tied(slot)]
     held = [h for name in names for h in _live.get((view.origin, name), ()) if not h.replaced]
-    copies = [(handle, handle.tensor.clone()) for handle in held]
+    copies = [(handle, handle.tensor.clone()) for handle in held if not handle.is_outdated(slot)]
 
     def landed() -> None:
         for handle, copy in copies:

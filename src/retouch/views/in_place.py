@@ -12,24 +12,13 @@ from retouch.base.names import quote
 from retouch.engines.expression import Constant
 from retouch.plan.assignment import widened
 from retouch.plan.binding import expression
+from retouch.plan.collective import check_equal
 from retouch.plan.write import Entry, Write
 from retouch.stores.memory import Memory, Ranges, copied, empty, span
 from retouch.stores.regions import Index
 from retouch.stores.shards import gathered
-from retouch.stores.slot import Slot
+from retouch.stores.slots.borrowed import Part
 from retouch.views.handles import Handle
-
-
-class _Part(Slot):
-    """A view of a slot's memory, written in the slot's name."""
-
-    def __init__(self, slot: Slot, view: Tensor) -> None:
-        self.memory = Memory(view)
-        super().__init__(slot.name, self.memory, slot.buffer)
-        self.whole, self.site = slot, slot.site
-
-    def refusal(self) -> str | None:
-        return self.whole.refusal()
 
 
 def _checked(handle: Handle, entry: Entry, whole_floats: bool = False) -> Write:
@@ -52,13 +41,13 @@ def set_item(handle: Handle, part: Tensor, key: Any, new: Any) -> None:
     sizes = zip(value.shape[::-1], shape[::-1], strict=False)
     if 0 < value.ndim <= len(shape) and all(n in (1, m) for n, m in sizes):
         value = value.expand(shape)
-    _checked(handle, Entry(_Part(handle.slot(), part), Memory(value), index), typed_in).commit()
+    _checked(handle, Entry(Part(handle.slot(), part), Memory(value), index), typed_in).commit()
     handle.wrote()
 
 
 def step(handle: Handle, part: Tensor, operation: str, number: float) -> None:
     """`part *= number` and the like, on live floats. That cannot fail, so it needs no copy."""
-    slot = _Part(handle.slot(), part)
+    slot = Part(handle.slot(), part)
     value = expression(((operation, (0, 1)),), [slot.value, Constant(number)], slot.value)
     _checked(handle, Entry(slot, value)).commit()
     handle.wrote()
@@ -76,7 +65,7 @@ def on_copies(
             slot = handle.slot()
             if handle.is_memory_of(slot):
                 copies.append(copied(part))
-                entries[len(copies)] = handle, Entry(_Part(slot, part), Memory(copies[-1]))
+                entries[len(copies)] = handle, Entry(Part(slot, part), Memory(copies[-1]))
             else:  # the handle is a copy, so the whole of the current value takes the edit
                 key = handle.view.origin, handle.name, handle.view.index
                 if key not in entries:
@@ -87,6 +76,9 @@ def on_copies(
                     shown.append((handle, whole))
         with torch.no_grad():
             result = run(copies)
+        for _, entry in entries.values():
+            if entry.slot.share:  # each rank keeps a part, so a sample would miss a lost edit
+                check_equal(entry.slot.name, entry.value)
         writes = [_checked(*pair) for pair in entries.values()]
     for write in writes:
         write.commit()

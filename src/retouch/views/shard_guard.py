@@ -1,15 +1,17 @@
 """The tensor that `w[name]` gives for a sharded weight."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from retouch.base import private
-from retouch.base.errors import RetouchValueError
+from retouch.base.callers import caller
+from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.formula.nodes import Program, Ref
 from retouch.plan.assignment import assign
+from retouch.plan.collective import writing
 from retouch.plan.history import Watch
 from retouch.plan.view import View
 from retouch.stores.memory import Memory, copied
@@ -19,7 +21,8 @@ from retouch.stores.slot import Slot
 from retouch.stores.values import Value
 from retouch.views.formula import Formula, apply, node_of
 from retouch.views.guard import STEPS, guard, swap
-from retouch.views.handles import Handle
+from retouch.views.handles import Handle, overwritten, version
+from retouch.views.swaps import Target, keeping, store
 
 _DESCRIBING = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cpu", "is_cuda"}
 _DESCRIBING |= {"is_meta", "is_quantized", "is_nested", "is_sparse", "itemsize", "nbytes", "size"}
@@ -33,31 +36,44 @@ class ShardGuard(Tensor):
     view_: View
     taken: Value  # the values when it was handed out, so that a swap loses neither
     watch: Watch
+    versions: list[int]
     own_write: bool
 
     def _slot(self) -> Slot:
-        store, (name,) = self.view_.store, self.view_.names or ()
-        return store.find(name) or store.listing().get(name)
+        source, (name,) = self.view_.store, self.view_.names or ()
+        return source.find(name) or source.listing().get(name)
+
+    def _versions(self) -> list[int]:
+        # Not the local tensor's, which FSDP replaces on its first pass.
+        return [version(tensor) for tensor in self._slot().counted()[:1]]
 
     def _now(self) -> Value:
         slot = self._slot()
         return region(slot.name, slot.source(), self.view_.index)
 
-    def as_shard(self) -> Value:
-        """What assigning this tensor writes."""
-        return self.taken if self.watch.saw([self._slot()]) else self._now()
+    def as_shard(self) -> tuple[Value, Slot]:
+        """What assigning this tensor writes, and the slot that it was taken from."""
+        slot = self._slot()
+        return self.taken if self.watch.saw([slot]) else self._now(), slot
 
     def note(self, own_write: bool) -> None:
         """Take the values as they are now."""
         now = self._now()
         self.taken = in_place_of(now, Memory(copied(local(now).ready().load())))
-        self.watch, self.own_write = Watch(), own_write
+        self.watch, self.versions, self.own_write = Watch(), self._versions(), own_write
 
     def ends_own_write(self, view: View) -> bool:
-        """Whether assigning this to `view` is only the last step of `w[name] *= 2`."""
-        own = self.view_
+        """Whether assigning this to `view` is only the last step of `w[name] *= 2`.
+
+        As in one process, it raises if torch has written the tensor since it was taken.
+        """
+        own, slot = self.view_, self._slot()
+        if self.watch.saw([slot]):
+            return False
+        if self._versions() != self.versions:
+            raise overwritten(slot.name)
         same = (own.origin, own.names, own.index) == (view.origin, view.names, view.index)
-        return same and self.own_write and not self.watch.saw([self._slot()])
+        return same and self.own_write
 
     def full_tensor(self) -> Tensor:
         """A plain copy of the whole. Every rank must ask."""
@@ -76,8 +92,18 @@ class ShardGuard(Tensor):
         value = rest[-1] if rest else 0
         if isinstance(value, list | tuple) or getattr(value, "shape", ()) not in ((), shape):
             return None  # torch's own spelling broadcasts
-        if index or name in ("copy_", "fill_", "zero_"):
-            return lambda: self._assign(value, index)
+        if index:
+            frame = caller()
+            target = Target(keeping(self.view_), lambda new: self._assign(_current(new), index))
+
+            def set_item() -> None:
+                with writing(self.view_.store):
+                    store(frame, lambda: target, value)
+
+            return set_item
+        value = _current(value)
+        if name in ("copy_", "fill_", "zero_"):
+            return lambda: self._assign(value)
         if name in STEPS:
             return lambda: self._assign(apply(STEPS[name], Formula(Ref(self.view_)), value))
         return None
@@ -129,6 +155,15 @@ class ShardGuard(Tensor):
 
         return func(*swap(args, gather), **swap(kwargs or {}, gather))
 
+    def __reduce_ex__(self, *_: Any) -> NoReturn:
+        """Whoever saves may do so on one rank, or another tensor on each, so none is gathered."""
+        raise RetouchTypeError(
+            f"cannot save or pickle {self._slot().name}: {_PLAIN} To save sharded weights or a "
+            "snapshot of them, call rt.save(w, path) on every rank."
+        )
+
+    __create_write_items__ = __reduce_ex__  # what torch.distributed.checkpoint asks first
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
             f"<sharded {self.dtype} {tuple(self.shape)}; .full_tensor() on every rank gathers it>"
@@ -136,6 +171,13 @@ class ShardGuard(Tensor):
 
     def __format__(self, spec: str) -> str:
         return repr(self)
+
+
+def _current(value: Any) -> Any:
+    """An operand of an in-place operation, which reads the values as they are now."""
+    if isinstance(value, ShardGuard) and value.watch.saw([slot := value._slot()]):  # noqa: SLF001
+        return shard_guard(value.view_, slot)
+    return value
 
 
 def shard_guard(view: View, slot: Slot) -> Tensor:

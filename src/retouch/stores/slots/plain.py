@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from retouch.base import private
+from retouch.base import private, ranks
 from retouch.stores.memory import Memory, overlaps_itself, span
 from retouch.stores.slot import Site, Slot
 from retouch.stores.slots import sharded
+from retouch.stores.slots.borrowed import Borrowed, Standing
 from retouch.stores.slots.refused import Absent, Refused, opaque
+from retouch.stores.values import Value
 from retouch.stores.wrappers import FLATTENED
 
 _STRIDED = torch.strided
@@ -64,6 +66,8 @@ def slot_for(
 ) -> Slot:
     """The slot that suits a tensor."""
     slot: Slot
+    if site is None and ranks.running() and (copied := _of_gathered(name, tensor, buffer)):
+        return copied
     if not is_ordinary(tensor):
         slot = _unusual(name, tensor, buffer)
     elif (slot := Plain(name, tensor, buffer)).memory.strides and overlaps_itself(tensor):
@@ -73,6 +77,25 @@ def slot_for(
     if site is not None:
         slot.site, slot.attribute = site, attribute
     return slot
+
+
+def as_now(slot: Slot) -> Value:
+    """A slot's value, wherever its tensor object keeps it now."""
+    if not isinstance(slot, Plain | sharded.Sharded):
+        return slot.value
+    return slot_for(slot.name, slot.held, slot.buffer, slot.site).value
+
+
+def _of_gathered(name: str, tensor: Tensor, buffer: bool) -> Slot | None:
+    """The slot for a tensor in the memory into which FSDP gathers a parameter, if it is one."""
+    inner = private.local_of(tensor) if sharded.is_distributed(tensor) else tensor
+    if not (is_ordinary(inner) and (pair := private.FsdpUnit.pair_behind(inner))):
+        return None
+    if any(copy is tensor for copy in pair[1]):
+        return _unusual(name, pair[0], buffer)
+    if inner is not tensor or not inner.untyped_storage().nbytes():
+        return Absent(name, tensor, tensor.shape, buffer, Borrowed.REASON)
+    return Borrowed(name, Memory(tensor), buffer, Borrowed.REASON, tensor)
 
 
 def is_ordinary(item: object) -> bool:
@@ -107,9 +130,7 @@ def _unusual(name: str, tensor: Tensor, buffer: bool) -> Slot:
     if sharded.is_distributed(tensor):
         return sharded.slot_of(name, tensor, buffer)
     if shard := getattr(tensor, "as_shard", None):  # `w[name]` of a sharded tensor
-        stand_in = Refused(name, shard(), buffer, COMPUTED, tensor)
-        stand_in.share = shard().share
-        return stand_in
+        return Standing(name, buffer, COMPUTED, tensor, *shard())
     if private.inner_tensors(tensor) is not None:
         kind = type(tensor).__name__
         reason = f"it is a {kind}; edit the model before it is quantized"

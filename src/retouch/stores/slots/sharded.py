@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Hashable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -24,6 +25,10 @@ _PARTIAL = (
 _RUNNING = (
     "FSDP is in the middle of a pass over it; write before or after that. If the pass raised, call "
     "reset_iter_state() on the root first"
+)
+_UNORDERED = (
+    "the ranks of its device mesh do not ascend, and torch places such shards now by the mesh and "
+    "now by the process group; build the mesh with its ranks in order, as init_device_mesh does"
 )
 _OTHERWISE = "edit the model before sharding it, or edit its checkpoint"
 
@@ -78,7 +83,7 @@ def is_distributed(tensor: object) -> bool:
 
 def slot_of(name: str, held: Any, buffer: bool) -> Slot:
     """The slot for a DTensor with values."""
-    share, inner = _share(held), private.local_of(held)
+    share, inner = _share(name, held), private.local_of(held)
     if isinstance(share, str):
         return Absent(name, held, held.shape, buffer, share)
     assert not isinstance(share.where, Tensor)
@@ -92,7 +97,7 @@ def slot_of(name: str, held: Any, buffer: bool) -> Slot:
     return Absent(name, held, held.shape, buffer, reason)
 
 
-def _share(held: Any) -> Share | str:
+def _share(name: str, held: Any) -> Share | str:
     """This rank's share, or why it is no box."""
     mesh, placements = held.device_mesh, held.placements
     place = mesh.get_coordinate()
@@ -105,6 +110,8 @@ def _share(held: Any) -> Share | str:
         placement = placements[n]
         if placement.is_replicate():
             continue
+        if not _ascends(mesh, n):
+            return _UNORDERED
         # FSDP over tensor parallelism is "strided": it divides what the later mesh axes leave.
         order, factor = orders[placement.dim], getattr(placement, "split_factor", 1)
         if factor not in (1, math.prod(map(mesh.size, order))):
@@ -121,7 +128,12 @@ def _share(held: Any) -> Share | str:
     axes = tuple(
         (n, *order) if order else None for n, order in zip(held.shape, orders, strict=True)
     )
-    return Share(mesh, tuple(box), bool(copies), not any(place[n] for n in copies), axes)
+    return Share(name, mesh, tuple(box), bool(copies), not any(place[n] for n in copies), axes)
+
+
+@lru_cache(maxsize=16)
+def _ascends(mesh: Any, axis: int) -> bool:
+    return bool((mesh.mesh.diff(dim=axis) > 0).all())
 
 
 def unless_over_shards(computed: Slot) -> Slot:
@@ -142,6 +154,11 @@ def owners() -> dict[int, Tensor]:
     """For each short-lived parameter that FSDP has gathered, by id, the shard that lasts."""
     pairs = (pair for unit in FsdpUnit.all() if unit.gathered for pair in unit.pairs())
     return {id(copy): shard for shard, copies in pairs for copy in copies}
+
+
+def unreduced() -> set[int]:
+    """The ids of parameters whose gradient lacks a part that FSDP has not reduced yet."""
+    return {id(shard) for unit in FsdpUnit.all() for shard in unit.unreduced()}
 
 
 def reshard(slots: Iterable[Slot], written: bool = False) -> bool:
