@@ -8,6 +8,7 @@ import torch
 from spreading import SHARDED, TOKENS, Net, assert_alike, mesh, only, spread, train, twins
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import retouch as rt
 
@@ -103,6 +104,18 @@ def case_sharding_further_in_another_dtype_keeps_the_values(way):
     plain, model = twins(way)
     with pytest.raises(rt.RetouchError, match="before the trial"), rt.trial(model):
         fully_shard(model.gate.bfloat16(), mesh=mesh(size()))
+    assert_trains_alike(model, plain)
+
+
+@only("fsdp+tp")
+def case_sharding_shards_again_keeps_the_values(way):
+    plain, grid = Net(), mesh(2, 2)
+    model = copy.deepcopy(plain)
+    parallelize_module(model.mlp, grid["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    with pytest.raises(rt.RetouchError, match="before the trial"):  # noqa: PT012
+        with rt.trial(model) as w:
+            fully_shard(model, mesh=grid["outer"])
+            w *= 2
     assert_trains_alike(model, plain)
 
 
