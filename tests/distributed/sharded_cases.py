@@ -534,11 +534,14 @@ def case_a_held_tensor_reads_as_in_one_process(way):
         held = w[x]
         w[x] *= 2
         w[y][...] = held
+        w.each[y] += held
     assert_alike(model, plain)
     held = w[x]
     train(model, torch.optim.SGD(model.parameters(), 0.001, foreach=False), 1)
     with stops_all(model, r"\.clone\(\)"):
         w[x] = held
+    with stops_all(model, r"\.clone\(\)"):
+        w.each[x] = {x: held}
 
 
 @only("fsdp", "tp")

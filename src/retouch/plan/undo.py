@@ -15,7 +15,6 @@ from retouch.engines.devices import streams
 from retouch.engines.distance import comparison, differing
 from retouch.plan.parallel import Parallelism
 from retouch.plan.repointing import repoint
-from retouch.plan.repointing import set_data as set_data
 from retouch.plan.view import View
 from retouch.plan.write import Prepared
 from retouch.stores.memory import Layout, Memory, empty, layout_of, new_bytes, view

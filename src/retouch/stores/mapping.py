@@ -13,7 +13,6 @@ from retouch.base.errors import RetouchTypeError, RetouchValueError
 from retouch.base.names import quote
 from retouch.stores.memory import unmoved
 from retouch.stores.slot import Slot, counts_as_buffer, mark_masks
-from retouch.stores.slots import sharded
 from retouch.stores.slots.plain import Plain, slot_for
 from retouch.stores.slots.refused import Refused
 from retouch.stores.store import Listing, Store
@@ -34,8 +33,6 @@ def as_tensor(array: "np.ndarray[Any, Any]") -> tuple[Tensor, bool]:
 def loose_slot(name: str, value: "Tensor | np.ndarray[Any, Any]") -> Slot:
     """The slot for a tensor or array that no module holds."""
     tensor, shared = (value, True) if isinstance(value, Tensor) else as_tensor(value)
-    if isinstance(tensor, nn.Parameter):
-        tensor = sharded.owners().get(id(tensor), tensor)
     buffer = counts_as_buffer(name, tensor.dtype) and not isinstance(tensor, nn.Parameter)
     slot = slot_for(name, tensor, buffer)
     if shared:

@@ -19,8 +19,9 @@ from retouch.stores.regions import Index, region
 from retouch.stores.shards import gathered, in_place_of, local
 from retouch.stores.slot import Slot
 from retouch.stores.values import Value
+from retouch.views.edits import STEPS, swap
 from retouch.views.formula import Formula, apply, node_of
-from retouch.views.guard import STEPS, guard, swap
+from retouch.views.guard import guard
 from retouch.views.handles import Handle, overwritten, version
 from retouch.views.swaps import Target, keeping, store
 
@@ -38,6 +39,7 @@ class ShardGuard(Tensor):
     watch: Watch
     versions: list[int]
     own_write: bool
+    pinned = False  # whether it reads as `taken`
 
     def _slot(self) -> Slot:
         source, (name,) = self.view_.store, self.view_.names or ()
@@ -52,9 +54,20 @@ class ShardGuard(Tensor):
         return region(slot.name, slot.source(), self.view_.index)
 
     def as_shard(self) -> tuple[Value, Slot]:
-        """What assigning this tensor writes, and the slot that it was taken from."""
-        slot = self._slot()
-        return self.taken if self.watch.saw([slot]) else self._now(), slot
+        """Its values as an operand, and the slot that it was taken from."""
+        return self.taken if self.pinned else self._now(), self._slot()
+
+    def remembered(self) -> "ShardGuard":
+        """What assigning it to a name writes: the values it had, unless torch has changed them."""
+        if not self.watch.saw([slot := self._slot()]):
+            if self._versions() != self.versions:
+                raise overwritten(slot.name)
+            return self
+        made: ShardGuard = private.without_storage(
+            ShardGuard, self.shape, dtype=self.dtype, device=self.device
+        )
+        vars(made).update(vars(self), pinned=True)
+        return made
 
     def note(self, own_write: bool) -> None:
         """Take the values as they are now."""
@@ -63,17 +76,10 @@ class ShardGuard(Tensor):
         self.watch, self.versions, self.own_write = Watch(), self._versions(), own_write
 
     def ends_own_write(self, view: View) -> bool:
-        """Whether assigning this to `view` is only the last step of `w[name] *= 2`.
-
-        As in one process, it raises if torch has written the tensor since it was taken.
-        """
-        own, slot = self.view_, self._slot()
-        if self.watch.saw([slot]):
-            return False
-        if self._versions() != self.versions:
-            raise overwritten(slot.name)
+        """Whether assigning this to `view` is only the last step of `w[name] *= 2`."""
+        own = self.view_
         same = (own.origin, own.names, own.index) == (view.origin, view.names, view.index)
-        return same and self.own_write
+        return same and self.own_write and not self.pinned
 
     def full_tensor(self) -> Tensor:
         """A plain copy of the whole. Every rank must ask."""
@@ -94,14 +100,13 @@ class ShardGuard(Tensor):
             return None  # torch's own spelling broadcasts
         if index:
             frame = caller()
-            target = Target(keeping(self.view_), lambda new: self._assign(_current(new), index))
+            target = Target(keeping(self.view_), lambda new: self._assign(new, index))
 
             def set_item() -> None:
                 with writing(self.view_.store):
                     store(frame, lambda: target, value)
 
             return set_item
-        value = _current(value)
         if name in ("copy_", "fill_", "zero_"):
             return lambda: self._assign(value)
         if name in STEPS:
@@ -171,13 +176,6 @@ class ShardGuard(Tensor):
 
     def __format__(self, spec: str) -> str:
         return repr(self)
-
-
-def _current(value: Any) -> Any:
-    """An operand of an in-place operation, which reads the values as they are now."""
-    if isinstance(value, ShardGuard) and value.watch.saw([slot := value._slot()]):  # noqa: SLF001
-        return shard_guard(value.view_, slot)
-    return value
 
 
 def shard_guard(view: View, slot: Slot) -> Tensor:

@@ -97,7 +97,7 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
         return Target(keeping(view), partial(self._set, view, slot))
 
     def _set(self, target: View, slot: Slot, value: Operand) -> None:
-        if isinstance(value, ShardGuard) and value.ends_own_write(target):
+        if isinstance(value, ShardGuard) and (value := value.remembered()).ends_own_write(target):
             return
         if isinstance(value, Guard):
             value = value.handle.assigned(value.plain, self._view, slot)
@@ -231,11 +231,15 @@ def _target(view: View) -> Target:
 
 def _program(value: Operand) -> Program:
     """A value to assign. Tensors from `dict(w)` are live, and must not pass for a saved copy."""
-    if isinstance(value, dict) and any(isinstance(t, Guard) for t in value.values()):
-        value = {
-            k: t.handle.remembered(t.plain) if isinstance(t, Guard) else t for k, t in value.items()
-        }
+    if isinstance(value, dict) and any(isinstance(t, Guard | ShardGuard) for t in value.values()):
+        value = {key: _remembered(item) for key, item in value.items()}
     return Program(node_of(value))
+
+
+def _remembered(item: Any) -> Any:
+    if isinstance(item, ShardGuard):
+        return item.remembered()
+    return item.handle.remembered(item.plain) if isinstance(item, Guard) else item
 
 
 def _was_picked(value: object, view: View, key: object) -> bool:

@@ -14,7 +14,7 @@ from retouch.features import trial
 from retouch.features.adapters.base import is_affine, output_axis
 from retouch.features.freezing import guard
 from retouch.features.resize.vocabulary import Vocabularies
-from retouch.plan.undo import set_data
+from retouch.plan.repointing import set_data
 from retouch.plan.write import Prepared
 from retouch.stores.memory import Memory
 from retouch.stores.slot import Site, Slot
