@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, optim
 
 from retouch.base import private
+from retouch.stores.memory import empty
 from retouch.stores.slots.sharded import is_distributed
 
 COMPACT = 0.25  # the share of free elements below which gathering them and their state pays
@@ -26,7 +27,11 @@ class _Elements:
 
     def gather(self, tensor: Tensor) -> Tensor:
         index = self.index = self.index.to(tensor.device)
-        return tensor.index_select(0, index) if self.by_rows else tensor.take(index)
+        shape = (len(index), *tensor.shape[1:]) if self.by_rows else (len(index),)
+        out, tensor = empty((shape, tensor.dtype, tensor.device, None)), tensor.detach()
+        if self.by_rows:
+            return torch.index_select(tensor, 0, index, out=out)
+        return torch.take(tensor, index, out=out)
 
     def scatter(self, tensor: Tensor, values: Tensor) -> None:
         index = self.index.to(tensor.device)
