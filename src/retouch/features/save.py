@@ -33,7 +33,7 @@ from retouch.stores.slots.refused import Refused
 from retouch.stores.structure import saves_its_own_way
 from retouch.stores.values import Box, Value, boxes
 
-RELAYED = 1 << 21  # elements of a sharded tensor that travel at a time
+RELAYED = 1 << 24  # bytes of a sharded tensor that travel at a time; each piece costs an exchange
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,7 +114,9 @@ def _write(
 
 def _relayed(values: Iterable[Value], writer: int) -> Iterator[tuple[int, Box, Value]]:
     for n, value in enumerate(values):
-        for box in boxes(value.shape, RELAYED) if isinstance(value, Shard) else ():
+        for box in (
+            boxes(value.shape, RELAYED // value.dtype.itemsize) if isinstance(value, Shard) else ()
+        ):
             part = value.at("", Index(box))
             assert isinstance(part, Shard)
             if piece := sent_to(writer, part):
