@@ -33,7 +33,7 @@ from retouch.stores.slots.refused import Refused
 from retouch.stores.structure import saves_its_own_way
 from retouch.stores.values import Box, Value, boxes
 
-RELAYED = 1 << 24  # bytes of a sharded tensor that travel at a time; each piece costs an exchange
+RELAYED = 1 << 23  # bytes of a shard that travel at a time; the writer holds about three pieces
 
 
 @dataclass(frozen=True, repr=False)
