@@ -202,6 +202,8 @@ def test_peft_segments(tmp_path):
     source.save_pretrained(tmp_path)
     model = lora()
     rt.load(model, plain, keep="*.lora_*")
+    with refused(model, r'Load it into rt.weights\(model\).each\["\*.lora_\*"\]'):
+        rt.load(model, tmp_path)
     rt.load(rt.weights(model).each["*.lora_*"], tmp_path)
     assert torch.equal(model(X), source(X))
     source, model = lora(modules_to_save=["2"]), lora(modules_to_save=["2"])

@@ -42,6 +42,10 @@ class Diagnosis:
         return f"{text}:  {lines[0]}" if len(lines) == 1 else "\n  ".join([f"{text}:", *lines])
 
     def _to_keep(self, names: list[str]) -> str:
+        model = self.planner.model.listed
+        adapter = {slot.name for slot in model if slot.site and ".lora_" in slot.name}
+        if adapter and adapter == self.planner.values.keys() and not self.planner.misshapen:
+            return 'The source is a LoRA adapter. Load it into rt.weights(model).each["*.lora_*"].'
         return self._advise("To leave as initialised", Rules(keep=compress(names)))
 
     def _names(self) -> None:
