@@ -157,9 +157,9 @@ def test_sources_whose_numbers_mean_other_things_are_not_combined(out, tmp_path)
     from peft import LoraConfig, get_peft_model
 
     for name, alpha, labels in ("a", 8, ["no", "yes"]), ("b", 32, ["yes", "no"]):
-        model = llama(tmp_path / name, 0)
-        model.config.id2label = dict(enumerate(labels))
-        model.save_pretrained(tmp_path / name)
+        sizes = {"vocab_size": 20, "hidden_size": 12, "intermediate_size": 8}
+        config = tf.BertConfig(**sizes, num_hidden_layers=1, id2label=dict(enumerate(labels)))
+        tf.BertForSequenceClassification(config).save_pretrained(tmp_path / name)
         config = LoraConfig(target_modules=["0"], lora_alpha=alpha)
         get_peft_model(mlp(), config).save_pretrained(tmp_path / f"lora-{name}")
     for prefix, message in ("", "'no' is class 0"), ("lora-", "lora_alpha"):
@@ -168,6 +168,26 @@ def test_sources_whose_numbers_mean_other_things_are_not_combined(out, tmp_path)
     with pytest.raises(rt.RetouchError, match="adapter in shards"):
         rt.save(tmp_path / "lora-a", tmp_path / "c", max_shard_size=10)
     assert not (tmp_path / out).exists()
+    a, b = (rt.weights(tmp_path / name).each["bert.*"] for name in "ab")
+    rt.save((a + b) / 2, tmp_path / out)  # labels mean nothing to the encoder
+    name = "bert.pooler.dense.weight"
+    assert rt.weights(tmp_path / out)[name].equal((a[name] + b[name]) / 2)
+
+
+def test_a_config_that_describes_something_else_is_left_alone(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    get_peft_model(mlp(), LoraConfig(target_modules=["0"])).save_pretrained(tmp_path / "lora")
+    for name, source, text in (
+        ("run", mlp(), '{"dtype": "float32", "data": {"dtype": "uint16"}}'),
+        ("adapter", tmp_path / "lora", '{"model_type": "llama", "dtype": "float32"}'),
+    ):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(text)
+        rt.save(source, tmp_path / name, dtype=torch.bfloat16)
+        rt.save(tmp_path / name, tmp_path / "copy" / name, dtype=torch.float16)
+        for folder in tmp_path / name, tmp_path / "copy" / name:
+            assert (folder / "config.json").read_text() == text
 
 
 def test_a_sentence_encoder_keeps_its_prompts_and_small_layers(tmp_path):

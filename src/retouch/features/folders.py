@@ -1,5 +1,6 @@
 """Gives a saved folder what `from_pretrained` needs beside the tensors."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from retouch.stores.store import Store
 _CONFIGS = "config.json", "generation_config.json", "adapter_config.json"
 _INCIDENTAL = {"dtype", "torch_dtype", "use_cache", "inference_mode", "target_modules"}
 _ADAPTER_SCALE = "lora_alpha", "use_rslora", "alpha_pattern"
+_TABLE = re.compile(r"embeddings?\.")  # that of token types has two rows, as a binary head has
 
 
 def furnish(
@@ -31,15 +33,17 @@ def furnish(
         for files in companions, *others:
             files.pop("adapter_config.json", None)
     contents.differing = sorted({item for f in others if f for item in _differing(companions, f)})
-    if stays := "config.json" not in companions and (folder / "config.json").is_file():
-        companions["config.json"] = (folder / "config.json").read_bytes()
+    adapter, path = first.stem == "adapter_model", folder / "config.json"
+    there = {path.name: path.read_bytes()} if path.is_file() else {}
+    if stays := not (adapter or path.name in companions) and "model_type" in config_in(there):
+        companions |= there
     sizes = Counter[str]()
     for value in contents.tensors.values():
-        if (
-            value.dtype.is_floating_point and value.dtype.itemsize > 1
-        ):  # no model is built in float8
+        # No model is built in float8.
+        if value.dtype.is_floating_point and value.dtype.itemsize > 1:
             sizes[value.dtype_name] += value.nbytes
-    if (dtype or stays or not from_file) and +sizes:
+    describes = "model_type" in config_in(companions) and not adapter
+    if describes and (dtype or stays or not from_file) and +sizes:
         companions = with_dtype(companions, sizes.most_common(1)[0][0])
     if config := config_in(companions):  # it ties embeddings again, if that, and nothing else
         for alias, name in list(contents.ties.items()):
@@ -48,13 +52,17 @@ def furnish(
     contents.companions = companions
 
 
-def check_compatible(first: Store, others: Iterable[Store], folder: bool) -> None:
+def check_compatible(
+    contents: Contents, first: Store, others: Iterable[Store], folder: bool
+) -> None:
     """Refuse where the same numbers mean something else in another source."""
     for other in others:
-        _compare(first.companions_later()(), other.companions_later()(), folder)
+        _compare(contents, first.companions_later()(), other.companions_later()(), folder)
 
 
-def _compare(ours: Mapping[str, bytes], theirs: Mapping[str, bytes], folder: bool) -> None:
+def _compare(
+    contents: Contents, ours: Mapping[str, bytes], theirs: Mapping[str, bytes], folder: bool
+) -> None:
     a, b = (config_in(files, "adapter_config.json") for files in (ours, theirs))
     if key := next(
         (k for k in _ADAPTER_SCALE if a and b and (a.get(k) or 0) != (b.get(k) or 0)), 0
@@ -64,7 +72,8 @@ def _compare(ours: Mapping[str, bytes], theirs: Mapping[str, bytes], folder: boo
             "scales. Combine them with PEFT's add_weighted_adapter."
         )
     a, b = (_labels(files) for files in (ours, theirs))
-    if moved := [label for label in a if b.get(label, a[label]) != a[label]]:
+    moved = [label for label in a if b.get(label, a[label]) != a[label]]
+    if moved and _has_head(contents, len(a)):
         raise RetouchValueError(
             f"nothing was saved: the label {moved[0]!r} is class {a[moved[0]]} in one source and "
             f"{b[moved[0]]} in another. Reorder one's classifier rows, and its id2label, first."
@@ -75,6 +84,12 @@ def _compare(ours: Mapping[str, bytes], theirs: Mapping[str, bytes], folder: boo
             f"nothing was saved: the sources differ in {name}, which would not be combined. Save "
             "the main weights to a .safetensors file, and combine that file on its own."
         )
+
+
+def _has_head(contents: Contents, labels: int) -> bool:
+    """Whether a tensor has a row for each label, and in a detector one more for no object."""
+    rows = (v.shape[0] for n, v in contents.tensors.items() if v.shape and not _TABLE.search(n))
+    return not {labels, labels + 1}.isdisjoint(rows)
 
 
 def _labels(files: Mapping[str, bytes]) -> dict[str, Any]:

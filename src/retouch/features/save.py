@@ -163,7 +163,7 @@ def _contents(
     if not (contents.tensors or contents.objects):
         raise RetouchValueError("nothing was saved: the source has no tensors.")
     others = dict.fromkeys(ref.view.store for ref in program.refs if ref.view.store is not store)
-    check_compatible(store, others, folder)
+    check_compatible(contents, store, others, folder)
     if folder:
         tables = {s.key for s, _ in pairs if issubclass(s.owner_type or nn.Embedding, nn.Embedding)}
         furnish(contents, where, [store, *others], dtype, tables)
