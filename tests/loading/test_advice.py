@@ -60,3 +60,10 @@ def test_a_gate_is_known_by_the_layer_after_it():
         rt.load(model, source, adapt=grow)
     rt.load(model, source, adapt=grow | {"*.Wi.*": rt.adapt.overlap("zero", blocks={0: 2})})
     torch.testing.assert_close(model(TOKENS)[0], source(TOKENS)[0])
+
+
+def test_a_layer_that_is_twice_its_neighbour_by_chance_is_no_gate():
+    source, model = (nn.ModuleList([nn.Linear(30, n), nn.Linear(8, n)]) for n in (12, 16))
+    rt.load(model, source, adapt=rt.adapt.overlap())
+    x = torch.randn(30)
+    torch.testing.assert_close(model[0](x)[:12], source[0](x))

@@ -34,6 +34,7 @@ class Spot:
     rules: Mapping[str, Sequence["Adapter"]]  # the adapters of every tensor, by name
     source_module: nn.Module | None = None  # the module that the source tensor belongs to
     concatenated: bool = False  # whether `rename` fused the source from several tensors
+    sources: Callable[[str], Value | None] = lambda _: None  # what other tensors are filled from
 
     @property
     def module(self) -> Any:

@@ -43,7 +43,7 @@ def blocks_of(spot: Spot, old: Shape, given: Mapping[int, Any] | None) -> Blocks
 def _check_fused(spot: Spot, old: Shape, blocks: Blocks) -> None:
     """Stop where an axis that is likely fused changes size, and nothing says how."""
     new, name = spot.target.shape, ".".join(spot.slot.name.split(".")[-2:]).lower()
-    gated = _is_gated(spot)
+    gated = _is_gated(spot, old)
     if not new or not (spot.concatenated or gated or _LIKELY_FUSED.search(name)):
         return
     # Only a known layer tells which axis it is; a stack of experts has it after the first.
@@ -61,14 +61,17 @@ def _check_fused(spot: Spot, old: Shape, blocks: Blocks) -> None:
         )
 
 
-def _is_gated(spot: Spot) -> bool:
+def _is_gated(spot: Spot, old: Shape) -> bool:
     """Whether the next Linear takes half of this one's outputs, as it does after a GLU."""
     site, layer = spot.slot.site, spot.module
     if not (site and site.parent and isinstance(layer, nn.Linear)):
         return False
-    linears = (child for child in site.parent.module.children() if isinstance(child, nn.Linear))
-    after = next((b for a, b in pairwise(linears) if a is layer), None)
-    return bool(after and layer.out_features == 2 * after.in_features != 2 * layer.in_features)
+    linears = ((n, c) for n, c in site.parent.module.named_children() if isinstance(c, nn.Linear))
+    name, after = next((b for a, b in pairwise(linears) if a[1] is layer), ("", None))
+    if not (after and layer.out_features == 2 * after.in_features != 2 * layer.in_features):
+        return False
+    before = spot.sources(f"{site.parent.name}{name}.weight")
+    return before is None or old[0] in [2 * n for n in before.shape]  # else it is by chance
 
 
 def given_blocks(spot: Spot) -> Mapping[int, Any] | None:

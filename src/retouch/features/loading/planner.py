@@ -40,7 +40,7 @@ class Planner:
         }
         self.matching = Matching(model, self.kept)
         self._match()
-        self.shaper = Shaper(model, self.adapters)
+        self.shaper = Shaper(model, self.adapters, self.matching.matched)
         self.values: dict[str, Item] = {}
         self.misshapen: dict[str, Item] = {}
         self._shape()

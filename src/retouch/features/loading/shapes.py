@@ -1,7 +1,7 @@
 """Applies adapters, and finds the shapes and orientations that remain unexplained."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import nn
 
@@ -16,8 +16,10 @@ from retouch.stores.values import Lazy, Value
 class Shaper:
     """Turns matched items into values of the model's shapes."""
 
-    def __init__(self, model: Listing, rules: dict[str, list[Adapter]]) -> None:
-        self.model, self.rules = model, rules
+    def __init__(
+        self, model: Listing, rules: dict[str, list[Adapter]], matched: Mapping[str, Item]
+    ) -> None:
+        self.model, self.rules, self._matched = model, rules, matched
         self.adapted: set[str] = set()
         self.refused: dict[str, str] = {}  # why an adapter stopped, by name
         self.turned: list[str] = []  # matrices that are, or need to be, transposed
@@ -48,7 +50,10 @@ class Shaper:
         if site and site.parent and isinstance(site.parent.module, nn.MultiheadAttention):
             site = site.parent
         module, fused = site.module if site else None, bool(item and "concatenated" in item.fixes)
-        return Spot(slot, slot.value, self.model, self.rules, module, fused)
+        return Spot(slot, slot.value, self.model, self.rules, module, fused, self._source)
+
+    def _source(self, name: str) -> Value | None:
+        return item.value if (item := self._matched.get(name)) else None
 
     def _inherited(self, slot: Slot) -> list[Adapter]:
         """A bias follows the overlap of its weight."""
