@@ -15,6 +15,7 @@ LOST = [
     "a.reshape(-1, order=1).T[0].fill_(b[i] + 1)",
     "a[i].data.copy_(b)",
     "a[i][0] = 1",
+    "a[i].data = b",
     "a[i][1:] = b[i]",
     "a[i][0] += 1",
     "a[i][:2] *= b",
@@ -42,6 +43,8 @@ KEPT = [
     "b[0], b[1] = 1, a[i]",
     "x = init.zeros_(a[i])",
     "init.constant_(b, a[i])",
+    "init.copy_(a[i])",
+    "b.data = a[i]",
 ]
 STORES = {
     "a[0] = 1\na[1] = 2": [False, False],

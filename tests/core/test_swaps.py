@@ -93,13 +93,43 @@ def test_separate_statements_still_read_the_live_values():
     assert second(x).equal(expected)
 
 
-@pytest.mark.parametrize("wrap", [id, parametrizations.weight_norm])
-def test_elements_of_a_held_stand_in_swap(wrap):
+def test_elements_of_a_held_stand_in_swap():
     plain, x = nn.Conv2d(2, 3, 2), torch.randn(1, 2, 4, 4)
     layer = copy.deepcopy(plain).to(memory_format=torch.channels_last)
-    wrap(layer)
+    parametrizations.weight_norm(layer)
     flat, expected = rt.weights(layer)["weight"].flatten(), plain.weight.detach().view(-1)
     flat[1], flat[2], flat[9] = flat[2], flat[9], flat[1]
     expected[[1, 2, 9]] = expected[[2, 9, 1]]
     torch.testing.assert_close(layer(x), plain(x))
     torch.testing.assert_close(flat.clone(), expected)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "w[a].data, w[b].data = w[b].data, w[a].data",
+        "w[a][:], w[b][:] = w[b].numpy(), w[a].numpy()",
+        "w[a], w.each['*.bias'], w[b] = w[b], rt.snapshot(w), w[a]",
+        "old = w[a]; w[a], w.each['*.bias'] = w[b], rt.snapshot(w); w[b] = old",
+    ],
+)
+def test_other_spellings_of_a_swap(source):
+    model, x = mlp(4, 4, 4), torch.randn(5, 4)
+    plain = copy.deepcopy(model)
+    plain[0].weight, plain[2].weight = plain[2].weight, plain[0].weight
+    exec(source, {"w": rt.weights(model), "a": "0.weight", "b": "2.weight", "rt": rt})
+    assert model(x).equal(plain(x))
+
+
+def test_a_finished_statement_is_not_taken_up_again():
+    def put(a, b, x, y):
+        a["0.bias"], b["2.bias"] = x, y
+
+    model = mlp(4, 4, 4)
+    w = rt.weights(model)
+    put(w, {}, 7, 0)
+    with refused(model, "another shape"):
+        put({}, w, 0, torch.ones(9))
+    for first, second in (w["0.weight"], {}), ({}, w["2.weight"]):
+        first[0], second[1] = 7, w["0.weight"][0]
+    assert model[2].weight[1].tolist() == [7] * 4

@@ -193,13 +193,15 @@ def test_a_copy_that_is_used_may_be_edited():
     assert layer(torch.eye(3)).T.equal(expected)
 
 
-@pytest.mark.parametrize("flat", [torch.flatten, torch.ravel, lambda t: t.data.reshape(-1)])
+@pytest.mark.parametrize("flat", ["t.flatten()", "t.ravel()", "t.data.reshape(-1)"])
 def test_a_flattened_weight_is_written_in_any_memory_format(flat):
     plain, x = nn.Conv2d(2, 3, 2), torch.randn(1, 2, 4, 4)
     layer = copy.deepcopy(plain).to(memory_format=torch.channels_last)
-    for tensor in flat(rt.weights(layer)["weight"]), flat(plain.weight.detach()):
-        tensor[[1, 6]] = 5
-        tensor[2:9] *= 2
+    for tensor in rt.weights(layer)["weight"], plain.weight.detach():
+        exec(f"{flat}[[1, 6]] = 5; {flat}[2:9] *= 2", {"t": tensor})
+    kept = eval(flat, {"t": rt.weights(layer)["weight"]})
+    with refused(layer, r"made a copy.*\.clone\(\)"):
+        kept -= kept.mean()
     torch.testing.assert_close(layer(x), plain(x))
     assert layer.weight.is_contiguous(memory_format=torch.channels_last)
 
@@ -217,3 +219,27 @@ def test_a_held_region_is_not_mistaken_for_a_copy():
     row[:2].zero_()
     w["0.weight"][0] = row
     assert (model[0](torch.eye(4)) - model[0].bias)[:, 0].round().tolist() == [0, 0, 5, 5]
+
+
+@pytest.mark.parametrize("store", ["view[i] = new", "view[i].copy_(new)"])
+@pytest.mark.parametrize("turn", ["", ".T"])
+def test_a_loop_may_put_back_rows_that_it_has_not_changed(store, turn):
+    layer = nn.Linear(24, 24)
+    plain, w = copy.deepcopy(layer), rt.weights(layer)
+    store = store.replace("view", f"w['weight']{turn}")
+    loop = f"for i, row in enumerate(w['weight']{turn}): new = row if i % 2 else 2 * row; {store}"
+    for weights in w, plain.state_dict():
+        exec(loop, {"w": weights})
+    assert layer(torch.eye(24)).equal(plain(torch.eye(24)))
+
+
+@pytest.mark.parametrize("write", ["w[n][:, 2] = 0", "w[n][[1, 2]] *= 2", "w *= 2", "p.mul_(2)"])
+def test_a_row_that_any_write_has_reached_is_not_put_back(write):
+    layer = nn.Linear(4, 4)
+    w = rt.weights(layer)
+    row = w["weight"][1]
+    w["weight"][0] = 1
+    exec(write, {"w": w, "n": "weight", "p": layer.weight.detach()})
+    w["weight"][3] = 1
+    with refused(layer, r"\.clone\(\)"):
+        w["weight"][1] = row

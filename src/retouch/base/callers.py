@@ -5,6 +5,7 @@ Python tells an object nothing about the statement around a call, yet two kinds 
 """
 
 import dis
+import re
 import sys
 import weakref
 from bisect import bisect_right
@@ -15,9 +16,11 @@ from typing import NamedTuple
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _FILLERS = {"EXTENDED_ARG", "NOP", "KW_NAMES"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
-_ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE"}
+_ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "STORE_DATA"}
 _ITEM_LOADS = {"BINARY_SUBSCR", "BINARY_SLICE", "[]"}
 _DROPS = {"POP_TOP", "PRINT_EXPR", "INTRINSIC_PRINT"}
+_OVERRIDES = "__torch_function__", "Guard.__setattr__"
+_INITIALISER = re.compile(r"(\w*(normal|uniform)|constant|ones|zeros|eye|dirac|orthogonal|sparse)_")
 
 
 class _Step(NamedTuple):
@@ -40,9 +43,16 @@ _known: dict[int, tuple[list[_Step], dict[int, Site]]] = {}  # by the id of the 
 def caller() -> FrameType:
     """The frame that called the calling function, beyond any of torch's overrides."""
     frame = sys._getframe(1)  # noqa: SLF001
-    while frame.f_back and (frame := frame.f_back).f_code.co_name == "__torch_function__":
+    while frame.f_back and (frame := frame.f_back).f_code.co_qualname.endswith(_OVERRIDES):
         pass
     return frame
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and all that called it."""
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def site_of(frame: FrameType) -> Site:
@@ -69,6 +79,8 @@ def _steps(instructions: Iterator[dis.Instruction]) -> Iterator[_Step]:
             continue
         if kind in ("BINARY_OP", "CALL_INTRINSIC_1"):
             kind = op.argrepr
+        elif (kind, op.argval) == ("STORE_ATTR", "data"):
+            kind = "STORE_DATA"
         elif kind.startswith("CALL"):
             kind = "CALL"
             if begun:
@@ -107,9 +119,8 @@ def _loses_result(steps: list[_Step], at: int) -> bool:
     for n, step, height in _ahead(steps, at):
         if step.kind in _ATTRIBUTES and height == step.effect:
             name, written = str(step.name), False
-        elif step.kind.startswith(
-            "STORE"
-        ):  # is it the container? `x[i] += 1` swaps, and takes less
+        elif step.kind.startswith("STORE"):
+            # Is it the container? `x[i] += 1` swaps, and takes less.
             return step.kind in _ITEM_STORES and height == -2 + (steps[n - 1].kind == "SWAP")
         elif height > 0:
             continue
@@ -134,4 +145,6 @@ def _follows_initialiser(steps: list[_Step], end: int) -> bool:
         end -= 1
         height += steps[end].effect
     before = [step.name for step in steps[max(end - 3, 0) : end] if step.kind != "PUSH_NULL"]
-    return height == 1 and before[-2:-1] == ["init"] and _is_in_place(before[-1])
+    return (
+        height == 1 and before[-2:-1] == ["init"] and bool(_INITIALISER.fullmatch(str(before[-1])))
+    )

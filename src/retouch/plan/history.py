@@ -2,7 +2,9 @@
 
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from retouch.stores.memory import Ranges, Span
@@ -14,6 +16,7 @@ _clock = itertools.count(1)
 _latest = [0]  # the time of the last write
 _written: dict[Marks, int] = {}  # when each set of tensors was last written
 _watching: dict[int, "weakref.ref[Watch]"] = {}  # by the time each began
+_recording = ContextVar("recording", default=True)
 # Tied names that a loop has reached after writing their tensor, by store; each with the first name.
 revisited: dict[tuple[Hashable, str], str] = {}
 
@@ -60,8 +63,20 @@ class Watch:
         return [slot for slot in slots if any(map(hit, marks_of([slot])))]
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For writes that cancel out, and so leave held tensors and formulas as good as they were."""
+    token = _recording.set(False)
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+
+
 def record(marks: Marks) -> None:
     """Note a write, and now and then forget those that no watch can ask about."""
+    if not _recording.get():
+        return
     _latest[0] = _written[marks] = now = next(_clock)
     if len(_written) % 16 == 0:
         oldest = min(_watching.copy(), default=now)

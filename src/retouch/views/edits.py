@@ -1,6 +1,7 @@
 """Torch's in-place operations on the tensor that `w[name]` gives, sorted by how they can land."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -56,6 +57,12 @@ def swap(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
 
 def edit(func: Any, name: str, args: Any, kwargs: Any, written: list[Held]) -> Any:
     """Run the operation `func`, which writes to `written`."""
+    if doubtful := next((item.handle.name for item in written if item.handle.may_be_scratch), None):
+        raise RetouchValueError(
+            f"nothing was written: in this memory format, flattening {doubtful} made a copy. To "
+            f"edit the weight, index w[{quote(doubtful)}] itself, or assign the result to it. "
+            "To edit only the copy, take its .clone()."
+        )
     if name == "__setitem__":
         return _store_item(caller(), func, *args)
     if name == "copy_" and len(args) > 1:
@@ -93,7 +100,9 @@ def _unless_stale(value: Any, target: Tensor, key: Any) -> Any:
     index = Index(swap(key, plain))
     place = region(target.handle.name, Memory(target.plain), index)
     same = place.identity == Memory(value.plain).identity
-    return value.handle.remembered(value.plain) if same else value
+    if same and not value.handle.is_spared(value.plain):
+        return value.handle.remembered(value.plain)
+    return value
 
 
 def _is_plain_number(item: object) -> bool:
@@ -101,6 +110,12 @@ def _is_plain_number(item: object) -> bool:
 
 
 def _write(func: Any, name: str, args: Any, kwargs: Any, written: list[Held]) -> Any:
+    first, key = written[0], swap(args[1], plain) if name == "__setitem__" else ...
+    with first.handle.writing_to(first.plain, key) if len(written) == 1 else nullcontext():
+        return _carry_out(func, name, args, kwargs, written)
+
+
+def _carry_out(func: Any, name: str, args: Any, kwargs: Any, written: list[Held]) -> Any:
     handle = written[0].handle
     if name in _RESHAPING:
         raise RetouchValueError(

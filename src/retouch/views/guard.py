@@ -13,6 +13,7 @@ from retouch.base.names import quote
 from retouch.plan.collective import writing
 from retouch.views.edits import Held, edit, plain, swap
 from retouch.views.handles import Handle
+from retouch.views.swaps import forget_finished
 
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift matmul"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
@@ -35,14 +36,14 @@ class Guard(Held):
         if any(hasattr(kind, "as_shard") for kind in types):
             return NotImplemented  # that one gathers itself, and comes back here
         if sets_data:
-            args[0][...] = args[1]
-            return None
+            func, name, args = Tensor.__setitem__, "__setitem__", (args[0], ..., args[1])
         written = _guards(kwargs.get("out"))
         if name in _IN_PLACE or (name.endswith("_") and name[-2:] != "__") or kwargs.get("inplace"):
             written += _guards(args[0] if args else next(iter(kwargs.values())))
         if written:
             with writing(written[0].handle.view.store):
                 return edit(func, name, args, kwargs, written)
+        forget_finished()
         given = _guards([*args, *kwargs.values()])
         with private.without_subclass_dispatch():
             if any(item.requires_grad for item in given):  # autograd must see the leaf itself
@@ -103,6 +104,7 @@ def _copy_of(source: Guard, copy: Tensor, name: str, frame: FrameType) -> Tensor
     if name in _FLATTENING and copy.numel() and source.plain.is_set_to(handle.tensor):
         # Only the memory format stood in the way, so stand in for the view.
         stand_in = Handle(handle.view, handle.slot(), copy.view(handle.tensor.shape))
+        stand_in.may_be_scratch = not site_of(frame).loses_result
         return guard(copy, stand_in)
     if copy.numel() and site_of(frame).loses_result:
         made = "indexing by a list or a mask" if name == "__getitem__" else f"{name}()"

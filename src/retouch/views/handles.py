@@ -1,7 +1,8 @@
 """What retouch remembers about a tensor that `w[name]` handed out."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -13,10 +14,11 @@ from retouch.engines.expression import rounded
 from retouch.plan.history import Watch
 from retouch.plan.view import View, listing_for
 from retouch.stores.memory import Memory, memories_in
-from retouch.stores.regions import region
+from retouch.stores.regions import Index, region
 from retouch.stores.shards import gathered
 from retouch.stores.slot import Slot
 from retouch.stores.values import Value
+from retouch.views.ledger import Ledger
 
 _live: dict[tuple[object, str], "weakref.WeakSet[Handle]"] = {}
 
@@ -51,11 +53,14 @@ class Handle:
         self.watch, self.version = Watch(), version(tensor)
         self.own_write = False  # whether the last write came through this handle
         self.replaced: tuple[Tensor, Watch] | None = None  # the values before `w[name] = ...`
+        self.may_be_scratch = False  # whether the user may take it for a copy of their own
+        self._ledgers: dict[Hashable, Ledger] = {}  # by memory; shared by the name's live handles
         if self.live:
             key = view.origin, slot.name
             if key not in _live:
                 _live[key] = weakref.WeakSet()
                 weakref.finalize(view.store, _live.pop, key, None)
+            self._ledgers = next(iter(_live[key]), self)._ledgers  # noqa: SLF001
             _live[key].add(self)
 
     def slot(self) -> Slot:
@@ -83,6 +88,30 @@ class Handle:
             return False
         # Slices of one buffer share a counter, which retouch's write to another of them moves too.
         return self.watch.quiet or self.tensor.untyped_storage().nbytes() == slot.value.nbytes
+
+    def _ledger(self, part: Tensor) -> Ledger | None:
+        found = self._ledgers.get(Memory(self.tensor).identity)
+        if found is None or part.dtype != self.tensor.dtype:
+            return None
+        return found if found.is_complete(self.slot(), version(part)) else None
+
+    @contextmanager
+    def writing_to(self, part: Tensor, key: object) -> Iterator[None]:
+        """Around a write to `part[key]`, so that the name's other handles know its extent."""
+        shared = self.live and len(_live.get((self.view.origin, self.name), ())) > 1
+        if not shared or part.is_inference() or part.dtype != self.tensor.dtype or not part.numel():
+            yield
+            return
+        ledger, index = self._ledger(part) or Ledger(self.tensor, version(part)), Index(key)
+        yield
+        ledger.add(part, index, version(part))
+        self._ledgers.clear()
+        self._ledgers[Memory(self.tensor).identity] = ledger
+
+    def is_spared(self, part: Tensor) -> bool:
+        """Whether the writes since it was taken are known to have missed `part`."""
+        ledger = self._ledger(part)
+        return ledger is not None and ledger.spared(part, self.version)
 
     def like(self, block: Tensor, part: Tensor) -> Tensor:
         """Where `part`, a view of the handle's tensor, lies in a copy with the same strides."""

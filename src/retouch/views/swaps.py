@@ -1,16 +1,18 @@
 """Makes `a[i], b[j] = b[j], a[i]` swap, though each side is a view of live memory."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from retouch.base.callers import site_of
+from retouch.base.callers import outwards, site_of
 from retouch.formula.nodes import Program, Ref
 from retouch.plan.copying import copy_of
-from retouch.plan.history import Watch
+from retouch.plan.history import Watch, unrecorded
 from retouch.plan.undo import Saved
 from retouch.plan.view import View
 from retouch.stores.mapping import loose_slot
@@ -31,10 +33,14 @@ class _Statement(NamedTuple):
     """A tuple assignment that has made some of its stores."""
 
     frame: int
+    callers: Hashable  # where each frame above it stands, since the ids of frames are reused
     offsets: range  # of the stores that are still to come
     stores: list[tuple[Keep, Action]]  # each with the way to undo it
     since_first: Watch
     since_last: Watch
+
+    def is_at(self, frame: FrameType) -> bool:
+        return id(frame) == self.frame and frame.f_lasti in self.offsets
 
 
 _open: ContextVar[_Statement | None] = ContextVar("statement", default=None)
@@ -56,17 +62,29 @@ def store(frame: FrameType, find: Callable[[], Target], value: Any, live: bool =
         keep, write = find()
         if earlier and live and (copy := _copier(value, since)):
             again = [keep_earlier() for keep_earlier, _ in earlier]
-            _undo(earlier)
-            value = copy()
-            for put_back in again:
-                put_back()
+            with unrecorded():
+                _undo(earlier)
+                value = copy()
+                for put_back in again:
+                    put_back()
         stores = [*earlier, (keep, keep())] if last else []
         write(value)
     except BaseException:
         _undo(earlier)
         raise
     if last:
-        _open.set(_Statement(id(frame), range(frame.f_lasti + 1, last + 1), stores, since, Watch()))
+        offsets = range(frame.f_lasti + 1, last + 1)
+        _open.set(_Statement(id(frame), _callers(frame), offsets, stores, since, Watch()))
+
+
+def forget_finished() -> None:
+    """Call on every read. A statement whose last target is not retouch's ends without a word."""
+    if (begun := _open.get()) and not any(map(begun.is_at, outwards(inspect.currentframe()))):
+        _open.set(None)
+
+
+def _callers(frame: FrameType) -> Hashable:
+    return tuple((id(above.f_code), above.f_lasti) for above in outwards(frame.f_back))
 
 
 def _copier(value: Any, since: Watch) -> Callable[[], Any] | None:
@@ -76,14 +94,14 @@ def _copier(value: Any, since: Watch) -> Callable[[], Any] | None:
     if isinstance(value, Tensor):
         if getattr(value, "is_stand_in", False) or since.saw([loose_slot("", value.detach())]):
             return value.clone
-    return None
+    return value.copy if isinstance(value, np.ndarray) else None
 
 
 def _resume(frame: FrameType) -> _Statement | None:
     if not (begun := _open.get()):
         return None
     _open.set(None)
-    same = begun.frame == id(frame) and frame.f_lasti in begun.offsets
+    same = begun.is_at(frame) and begun.callers == _callers(frame)
     return begun if same and begun.since_last.quiet else None
 
 

@@ -28,7 +28,7 @@ from retouch.views.handles import Handle, keep_replaced
 from retouch.views.listing import contents
 from retouch.views.selectors import Chooser, Selector
 from retouch.views.shard_guard import ShardGuard, shard_guard
-from retouch.views.swaps import Target, keeping, store
+from retouch.views.swaps import Target, forget_finished, keeping, store
 
 
 def _in_place(combine: Callable[[Any, Any], Formula]) -> Callable[[Any, Operand], Any]:
@@ -81,6 +81,7 @@ class Weights(Arithmetic, Tabular, Mapping[str, Tensor]):  # type: ignore[misc]
     @overload
     def __getitem__(self, name: EllipsisType) -> Self: ...
     def __getitem__(self, name: Any) -> Any:
+        forget_finished()
         return self if name is Ellipsis else self._tensor(self._slot(name))
 
     def __setitem__(self, name: Any, value: Operand) -> None:
@@ -205,6 +206,7 @@ class Picker:
         self._view, self._pick = view, pick
 
     def __getitem__(self, key: Any) -> Weights:
+        forget_finished()
         return Weights(self._pick(self._view, key), (self._view, key))
 
     def __setitem__(self, key: Any, value: Operand) -> None:
