@@ -43,4 +43,5 @@ def quantized(listing: Listing) -> frozenset[str]:
             if small_integers or _PACKED.search(last) or not scaled.isdisjoint((module, slot.name)):
                 found.add(slot.name)
         listing.facts["quantized"] = frozenset(found)
-    return listing.facts["quantized"]
+    names: frozenset[str] = listing.facts["quantized"]
+    return names

@@ -32,7 +32,7 @@ class Listing:
         self.listed = [slot for slot in self.all.values() if not slot.hidden]
         self.serial = next(_serials)
         self.checked_at = -1  # autograd's count of nodes when all of it was last found true
-        self.facts: dict[str, frozenset[str]] = {}  # what higher layers worked out about it
+        self.facts: dict[str, Any] = {}  # what higher layers worked out about it
         self.plans: dict[Hashable, Any] = {}  # prepared writes, which die with the listing
 
     def find(self, name: str) -> Slot | None:

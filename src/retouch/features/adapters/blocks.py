@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 
 from retouch.features.adapters.base import AdaptError, Spot, is_affine, output_axis
+from retouch.stores.slot import Site
+from retouch.stores.store import Listing
 from retouch.stores.values import Shape
 
 Counts = tuple[tuple[int, int], ...]  # old and new counts of blocks, outermost first
@@ -64,14 +66,24 @@ def _check_fused(spot: Spot, old: Shape, blocks: Blocks) -> None:
 def _is_gated(spot: Spot, old: Shape) -> bool:
     """Whether the next Linear takes half of this one's outputs, as it does after a GLU."""
     site, layer = spot.slot.site, spot.module
-    if not (site and site.parent and isinstance(layer, nn.Linear)):
+    after = _next_linears(spot.listing).get(site.name) if site else None
+    if not (after and layer.out_features == 2 * after.module.in_features != 2 * layer.in_features):
         return False
-    linears = ((n, c) for n, c in site.parent.module.named_children() if isinstance(c, nn.Linear))
-    name, after = next((b for a, b in pairwise(linears) if a[1] is layer), ("", None))
-    if not (after and layer.out_features == 2 * after.in_features != 2 * layer.in_features):
-        return False
-    before = spot.sources(f"{site.parent.name}{name}.weight")
+    before = spot.sources(after.name + "weight")
     return before is None or old[0] in [2 * n for n in before.shape]  # else it is by chance
+
+
+def _next_linears(listing: Listing) -> dict[str, Any]:
+    """For each Linear, the site of the next one in the same module."""
+    if "next linears" not in listing.facts:
+        families: dict[Site | None, list[Site]] = {}
+        for site in listing.sites:
+            if isinstance(site.module, nn.Linear):
+                families.setdefault(site.parent, []).append(site)
+        pairs = (pair for family in families.values() for pair in pairwise(family))
+        listing.facts["next linears"] = {a.name: b for a, b in pairs}
+    found: dict[str, Any] = listing.facts["next linears"]
+    return found
 
 
 def given_blocks(spot: Spot) -> Mapping[int, Any] | None:

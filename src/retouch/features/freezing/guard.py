@@ -68,9 +68,10 @@ class Guard:
         state = stepping.state if type(stepping) in _ELEMENTWISE else {}
 
         def protect() -> None:
+            groups = {id(p): g["params"] for g in optimizer.param_groups for p in g["params"]}
             with torch.no_grad():
                 for parameter, part in self.parts.items():
-                    part.protect(parameter, optimizer, self._undo, state)
+                    part.protect(parameter, groups.get(id(parameter), []), self._undo, state)
 
         closure: Callable[[], Any] | None = kwargs.get(
             "closure", args[1] if len(args) > 1 else None

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 
 from retouch.base import private
 from retouch.stores.memory import empty
@@ -75,11 +75,11 @@ class Part:
                 self.elements.clear(gradient)
 
     def protect(
-        self, parameter: Tensor, optimizer: optim.Optimizer, undo: ExitStack, states: States
+        self, parameter: Tensor, group: list[Tensor], undo: ExitStack, states: States
     ) -> None:
         """Arrange for a step to leave the frozen elements alone, and their part of `states`.
 
-        `undo` runs after it.
+        `group` is the optimizer's list that holds the parameter. `undo` runs after the step.
         """
         gradient, elements = parameter.grad, self.elements
         if gradient is None and self.elementwise:
@@ -91,20 +91,17 @@ class Part:
             return
         parameter.grad = None
         undo.callback(setattr, parameter, "grad", gradient)
-        group = next(
-            g["params"] for g in optimizer.param_groups if any(p is parameter for p in g["params"])
-        )
-        small, state = elements.gather(parameter).requires_grad_(), optimizer.state[parameter]
+        small, state = elements.gather(parameter).requires_grad_(), states[parameter]
         small.grad = elements.gather(gradient)
-        optimizer.state[small] = state | {
+        states[small] = state | {
             key: elements.gather(value) for key, value in _per_element(state, parameter).items()
         }
         group.append(small)
 
         def finish() -> None:
-            group[:] = [p for p in group if p is not small]
+            group.pop(next(n for n in reversed(range(len(group))) if group[n] is small))
             elements.scatter(parameter, small)
-            for key, value in optimizer.state.pop(small).items():
+            for key, value in states.pop(small).items():
                 if _is_like(value, small):
                     if not _is_like(state.get(key), parameter):
                         state[key] = torch.zeros_like(parameter, dtype=value.dtype)
