@@ -2,15 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from retouch.base.errors import RetouchValueError
 from retouch.stores.files.checkpoint import FileStore
-from retouch.stores.files.companions import config_in, with_dtype
+from retouch.stores.files.companions import config_file_in, config_in, with_dtype
 from retouch.stores.files.writing import Contents
 from retouch.stores.store import Store
+
+Files = dict[str, bytes]  # a source's companions
 
 _CONFIGS = "config.json", "generation_config.json", "adapter_config.json"
 _INCIDENTAL = {"dtype", "torch_dtype", "use_cache", "inference_mode", "target_modules"}
@@ -19,50 +21,47 @@ _TABLE = re.compile(r"embeddings?\.")  # that of token types has two rows, as a 
 
 
 def furnish(
-    contents: Contents, folder: Path, sources: Sequence[Store], dtype: object, tables: set[str]
+    contents: Contents,
+    folder: Path,
+    first: Store,
+    files: Sequence[Files],
+    dtype: object,
+    tables: set[str],
 ) -> None:
-    """Add the first source's files, made to fit the tensors. `tables` may be embeddings."""
-    first, (companions, *others) = sources[0], [store.companions_later()() for store in sources]
+    """Add the first source's `files`, made to fit the tensors. `tables` may be embeddings."""
+    companions, *others = files
     from_file, contents.stem = isinstance(first, FileStore), first.stem
+    adapter = first.stem == "adapter_model"
     if any(".base_layer." in name for name in contents.tensors) and not from_file:
         raise RetouchValueError(
             "nothing was saved: from_pretrained cannot load a model with PEFT layers in it. Save "
             "model.merge_and_unload(), use PEFT's save_pretrained, or save to a .safetensors file."
         )
-    if first.stem != "adapter_model":
-        for files in companions, *others:
-            files.pop("adapter_config.json", None)
+    if not adapter:
+        for own in files:
+            own.pop("adapter_config.json", None)
     contents.differing = sorted({item for f in others if f for item in _differing(companions, f)})
-    adapter, path = first.stem == "adapter_model", folder / "config.json"
-    there = {path.name: path.read_bytes()} if path.is_file() else {}
-    if stays := not (adapter or path.name in companions) and "model_type" in config_in(there):
+    there = {} if adapter or "config.json" in companions else config_file_in(folder)
+    if stays := "model_type" in config_in(there):
         companions |= there
     sizes = Counter[str]()
     for value in contents.tensors.values():
         # No model is built in float8.
         if value.dtype.is_floating_point and value.dtype.itemsize > 1:
             sizes[value.dtype_name] += value.nbytes
-    describes = "model_type" in config_in(companions) and not adapter
+    config = config_in(companions)
+    describes = "model_type" in config and not adapter
     if describes and (dtype or stays or not from_file) and +sizes:
         companions = with_dtype(companions, sizes.most_common(1)[0][0])
-    if config := config_in(companions):  # it ties embeddings again, if that, and nothing else
+    if config:  # it ties embeddings again, if that, and nothing else
         for alias, name in list(contents.ties.items()):
             if config.get("tie_word_embeddings") is False or tables.isdisjoint((alias, name)):
                 contents.tensors[alias] = contents.tensors[contents.ties.pop(alias)]
     contents.companions = companions
 
 
-def check_compatible(
-    contents: Contents, first: Store, others: Iterable[Store], folder: bool
-) -> None:
+def check_compatible(contents: Contents, ours: Files, theirs: Files, folder: bool) -> None:
     """Refuse where the same numbers mean something else in another source."""
-    for other in others:
-        _compare(contents, first.companions_later()(), other.companions_later()(), folder)
-
-
-def _compare(
-    contents: Contents, ours: Mapping[str, bytes], theirs: Mapping[str, bytes], folder: bool
-) -> None:
     a, b = (config_in(files, "adapter_config.json") for files in (ours, theirs))
     if key := next(
         (k for k in _ADAPTER_SCALE if a and b and (a.get(k) or 0) != (b.get(k) or 0)), 0

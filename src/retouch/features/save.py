@@ -27,7 +27,7 @@ from retouch.stores.memory import Memory
 from retouch.stores.module import module_store
 from retouch.stores.regions import Index
 from retouch.stores.shards import Shard, sent_to
-from retouch.stores.slot import MERGED, Slot
+from retouch.stores.slot import Slot
 from retouch.stores.slots.computed import Computed
 from retouch.stores.slots.refused import Refused
 from retouch.stores.structure import saves_its_own_way
@@ -163,10 +163,12 @@ def _contents(
     if not (contents.tensors or contents.objects):
         raise RetouchValueError("nothing was saved: the source has no tensors.")
     others = dict.fromkeys(ref.view.store for ref in program.refs if ref.view.store is not store)
-    check_compatible(contents, store, others, folder)
+    files = [each.companions_later()() for each in (store, *others) if folder or others]
+    for theirs in files[1:]:
+        check_compatible(contents, files[0], theirs, folder)
     if folder:
         tables = {s.key for s, _ in pairs if issubclass(s.owner_type or nn.Embedding, nn.Embedding)}
-        furnish(contents, where, [store, *others], dtype, tables)
+        furnish(contents, where, store, files, dtype, tables)
     return contents
 
 
@@ -183,7 +185,7 @@ def _check_nothing_lost(results: Results, where: Path) -> None:
 
 def _check_unmerged(slots: Sequence[Slot]) -> None:
     """Nothing in a file says that a base weight already holds its adapter."""
-    merged = [slot for slot in slots if slot.site and slot.site.lora and slot.refusal() is MERGED]
+    merged = [slot for slot in slots if slot.is_merged_adapter()]
     if merged and any(".base_layer." in f".{slot.key}" for slot in slots):
         raise RetouchValueError(
             f"nothing was saved: {merged[0].name} is merged into its base weight, and would apply "

@@ -90,6 +90,12 @@ def span(tensor: Tensor) -> int:
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def same_place(block: Tensor, whole: Tensor, part: Tensor) -> Tensor:
+    """Where `part`, a view of `whole`, lies in a block with the same strides."""
+    offset = part.storage_offset() - whole.storage_offset()
+    return block.as_strided(part.shape, part.stride(), offset)
+
+
 def overlaps_itself(tensor: Tensor) -> bool:
     """Whether two elements may share memory, as after `expand` or `unfold`."""
     reach = 0

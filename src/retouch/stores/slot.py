@@ -117,6 +117,10 @@ class Slot:
             return MERGED if site.lora.module.merged else None
         return site.refusal if site else None
 
+    def is_merged_adapter(self) -> bool:
+        """Whether its base weight holds it already, so that a copy of both would apply it twice."""
+        return bool(self.site and self.site.lora) and self.refusal() is MERGED
+
     def lower(self, value: Tensor, strict: bool) -> list[tuple[Slot, Tensor]]:
         """The raw tensors that would give this value. Changes nothing."""
         raise NotImplementedError

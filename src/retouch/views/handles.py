@@ -13,7 +13,7 @@ from retouch.engines.distance import differing
 from retouch.engines.expression import rounded
 from retouch.plan.history import Watch
 from retouch.plan.view import View, listing_for
-from retouch.stores.memory import Memory, memories_in
+from retouch.stores.memory import Memory, memories_in, same_place
 from retouch.stores.regions import Index, region
 from retouch.stores.shards import gathered
 from retouch.stores.slot import Slot
@@ -113,11 +113,6 @@ class Handle:
         ledger = self._ledger(part)
         return ledger is not None and ledger.spared(part, self.version)
 
-    def like(self, block: Tensor, part: Tensor) -> Tensor:
-        """Where `part`, a view of the handle's tensor, lies in a copy with the same strides."""
-        offset = part.storage_offset() - self.tensor.storage_offset()
-        return block.as_strided(part.shape, part.stride(), offset)
-
     def assigned(self, part: Tensor, view: View, slot: Slot) -> Tensor | None:
         """What `w[name] = part` writes; None for the last step of `w[name] *= 2`, which is done."""
         own = (self.view.origin, self.name, self.view.index) == (view.origin, slot.name, view.index)
@@ -138,7 +133,7 @@ class Handle:
             if part.is_set_to(self.tensor):
                 return copy
             if copy.stride() == self.tensor.stride() and part.dtype == copy.dtype:
-                return self.like(copy, part)
+                return same_place(copy, self.tensor, part)
         raise overwritten(self.name)
 
 

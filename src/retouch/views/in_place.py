@@ -14,7 +14,7 @@ from retouch.plan.assignment import widened
 from retouch.plan.binding import expression
 from retouch.plan.collective import check_equal
 from retouch.plan.write import Entry, Write
-from retouch.stores.memory import Memory, Ranges, copied, empty, span
+from retouch.stores.memory import Memory, Ranges, copied, empty, same_place, span
 from retouch.stores.regions import Index
 from retouch.stores.shards import gathered
 from retouch.stores.slots.borrowed import Part
@@ -71,7 +71,7 @@ def on_copies(
                 if key not in entries:
                     entries[key] = handle, Entry(slot, _current(handle, part), handle.view.index)
                 whole = entries[key][1].value.load()
-                copies.append(handle.like(whole, part))
+                copies.append(same_place(whole, handle.tensor, part))
                 if not _is_anothers(handle):
                     shown.append((handle, whole))
         with torch.no_grad():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from retouch.plan.history import Watch
-from retouch.stores.memory import span
+from retouch.stores.memory import same_place, span
 from retouch.stores.regions import Index
 from retouch.stores.slot import Slot
 
@@ -47,5 +47,4 @@ class Ledger:
     def _times_of(self, part: Tensor) -> Tensor:
         if self._times is None:
             self._times = torch.zeros(span(self.tensor), dtype=torch.int32, device="cpu")
-        offset = part.storage_offset() - self.tensor.storage_offset()
-        return self._times.as_strided(part.shape, part.stride(), offset)
+        return same_place(self._times, self.tensor, part)

@@ -1,7 +1,6 @@
 """The hooks that protect frozen parts around each step of one optimizer."""
 
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -11,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, optim
 
+from retouch.base.callers import outwards
 from retouch.features.freezing.parts import Part
 from retouch.stores.slots.sharded import is_distributed
 
@@ -58,7 +58,7 @@ class Guard:
 
     def _before(self, optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
         caller = sys._getframe(1)  # noqa: SLF001
-        if any(frame is self._step for frame, _ in traceback.walk_stack(caller)):
+        if any(frame is self._step for frame in outwards(caller)):
             return None
         self.settle()  # in case the last step raised
         self._step = caller

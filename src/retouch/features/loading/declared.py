@@ -19,7 +19,7 @@ from torch import Tensor
 from retouch.base.names import natural, split_numbers
 from retouch.features.loading.matching import Matching
 from retouch.features.loading.sources import Item
-from retouch.stores.files.companions import config_in, in_folder
+from retouch.stores.files.companions import config_file_in, config_in
 from retouch.stores.slot import Site
 from retouch.stores.store import Listing
 from retouch.stores.values import Lazy, Value
@@ -164,13 +164,13 @@ def fill_head(matching: Matching, site: Site, folder: Path) -> None:
     model: Any = site.module
     try:
         layers = model.get_input_embeddings(), model.get_output_embeddings()
-    except Exception:  # as above
+    except Exception:  # not every model has both
         return
     names = {id(other.module): other.name + "weight" for other in matching.model.sites}
     table, head = (matching.model.find(names.get(id(layer), "")) for layer in layers)
     if table and head and table.name in matching.matched and head.name not in matching.kept:
         missing = all(map(matching.is_open, matching.model.tied(head)))
-        if missing and config_in(in_folder(folder)).get("tie_word_embeddings") is True:
+        if missing and config_in(config_file_in(folder)).get("tie_word_embeddings") is True:
             matching.matched[head.name] = matching.matched[table.name].fixed("tied in the source")
 
 

@@ -11,7 +11,6 @@ from retouch.features.loading.planner import Planner
 from retouch.features.loading.rules import Rules
 from retouch.plan.quantized import owner, scaled_modules
 from retouch.stores.files.standins import holds_stand_in
-from retouch.stores.slot import MERGED
 from retouch.stores.values import Shape
 
 Spell = Callable[[Rules], str]  # writes rules as Python arguments, or as a rules file
@@ -131,12 +130,7 @@ class Diagnosis:
 
     def _merged_adapters(self) -> None:
         for name, item in self.planner.values.items():
-            if (
-                item.slot
-                and item.slot.site
-                and item.slot.site.lora
-                and item.slot.refusal() is MERGED
-            ):
+            if item.slot and item.slot.is_merged_adapter():
                 fix = "They would apply twice. Call unmerge_adapter() on the source first."
                 self.problems.add("of adapters that the source has merged", name, "", fix)
 

@@ -81,7 +81,7 @@ class Chunk(Value):
             return self._locate()
         except OSError:
             raise
-        except Exception as error:  # as above
+        except Exception as error:  # damaged bytes can fail in any way
             file, start = self.window.file, self.window.start
             if start + 10 <= file.size and file.read(start + 8, 2) == b'{"':
                 raise RetouchValueError(

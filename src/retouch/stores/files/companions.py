@@ -19,6 +19,12 @@ def in_folder(folder: Path) -> dict[str, bytes]:
     return found
 
 
+def config_file_in(folder: Path) -> dict[str, bytes]:
+    """Only the config, since a tokenizer can be tens of MB."""
+    path = folder / "config.json"
+    return {path.name: path.read_bytes()} if path.is_file() else {}
+
+
 def of_model(model: Any, architecture: str) -> Callable[[], dict[str, bytes]]:
     """Writes out the configs of a live transformers model, without holding the model."""
     configs = {name: vars(model).get(name) for name in ("config", "generation_config")}
