@@ -80,6 +80,8 @@ def test_the_share_lost_to_rounding(dtype, level):
     assert row["lost"] == pytest.approx(row["mean"], abs=0.015)
     (row,) = rt.sweep(layer, lambda m: 0, lambda w, level, seed: w["weight"].neg_())
     assert math.isnan(row["lost"])
+    (row,) = rt.sweep(layer, lambda m: 0, lambda w, level, seed: w["weight"].mul_(2))
+    assert row["lost"] == 0
 
 
 @pytest.mark.parametrize("levels", [[0.5], [0.01, 0.5]])
