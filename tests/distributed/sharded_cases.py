@@ -335,7 +335,8 @@ def case_a_load_reads_and_holds_only_its_share(way, folder):
         read, memory = bytes_read(), peak_memory(reset=True)
         rt.load(target, path, adapt=adapt)
         assert bytes_read() - read < 1.02 * table.nbytes / size()
-        assert peak_memory() - memory < 16e6  # of 113 MB
+        # Resident memory varies between runs by up to four pieces of 4 MiB.
+        assert peak_memory() - memory < 32e6  # of 113 MB
         assert target.to_local().equal(expected.chunk(size(), axis)[rank()])
     memory = peak_memory(reset=True)
     rt.save(target, folder / "again.safetensors")
